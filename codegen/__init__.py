@@ -1,0 +1,1 @@
+"""A typed builder of LLVM IR, and all that differs between instruction sets."""

@@ -1,0 +1,97 @@
+"""Everything that LLVM itself does: from IR to assembly or object bytes, and from those to callable code."""
+
+import contextlib
+import functools
+import os
+import threading
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+import llvmlite.binding as llvm
+
+from ..core.cpus import CPU, GENERIC
+
+VERSION = ".".join(map(str, llvm.llvm_version_info))
+
+# A fork waits for this lock, so that no child inherits LLVM in the middle of a job.
+lock = threading.RLock()
+os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock._at_fork_reinit)
+
+
+def object_code(ir: str, cpu: CPU, opt_level: int) -> bytes:
+    with _optimised(ir, cpu, opt_level) as (module, machine):
+        return bytes(machine.emit_object(module))
+
+
+def assembly(ir: str, cpu: CPU, opt_level: int) -> str:
+    with _optimised(ir, cpu, opt_level) as (module, machine):
+        return str(machine.emit_assembly(module))
+
+
+class LoadedCode:
+    """Object bytes made executable. The code is freed with this object."""
+
+    def __init__(self, code: bytes, cpu: CPU) -> None:
+        with lock:
+            context = llvm.create_context()
+            empty = llvm.parse_assembly("", context)
+            self._engine = llvm.create_mcjit_compiler(empty, _target_machine(cpu, 0), use_lmm=True)
+            # Other threads may still be running the code when the interpreter exits.
+            weakref.finalize(self, _unload, self._engine, context).atexit = False
+            self._engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+            self._engine.finalize_object()
+
+    def address(self, name: str) -> int:
+        with lock:
+            return int(self._engine.get_global_value_address(name))
+
+
+def _unload(engine: Any, context: Any) -> None:
+    with lock:
+        engine.close()
+        context.close()
+
+
+@contextlib.contextmanager
+def _optimised(ir: str, cpu: CPU, opt_level: int) -> Iterator[tuple[Any, Any]]:
+    # LLVM never frees a context's types and constants, so each job has a context of its own.
+    with (
+        lock,
+        llvm.create_context() as context,
+        llvm.parse_assembly(ir, context) as module,
+        _target_machine(cpu, opt_level) as machine,
+        llvm.create_pipeline_tuning_options(0) as options,
+        llvm.create_pass_builder(machine, options) as builder,
+    ):
+        module.verify()  # bad IR would abort the process
+        _passes().run(module, builder)
+        yield module, machine
+
+
+@functools.cache
+def _passes() -> Any:
+    """Templates emit the loops and vectors that they want, so tidying up is all that is left."""
+    passes = llvm.create_new_module_pass_manager()
+    passes.add_sroa_pass()
+    passes.add_simplify_cfg_pass()
+    passes.add_new_gvn_pass()
+    passes.add_aggressive_dce_pass()
+    return passes
+
+
+def _target_machine(cpu: CPU, opt_level: int) -> Any:
+    _initialise()
+    return llvm.Target.from_triple(cpu.triple).create_target_machine(
+        cpu=GENERIC[cpu.architecture],
+        features=",".join(f"+{feature}" for feature in cpu.features),
+        opt=opt_level,
+        reloc="pic",
+        codemodel="small",
+    )
+
+
+@functools.cache
+def _initialise() -> None:
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()

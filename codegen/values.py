@@ -1,0 +1,163 @@
+"""LLVM types and values. Values take Python's operators and mix with Python ints."""
+
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
+
+if TYPE_CHECKING:
+    from .builder import Function
+
+
+class Type(NamedTuple):
+    scalar: str
+    lanes: int = 0  # 0 for a scalar
+
+    def __str__(self) -> str:
+        return f"<{self.lanes} x {self.scalar}>" if self.lanes else self.scalar
+
+    @property
+    def is_float(self) -> bool:
+        return self.scalar in ("float", "double")
+
+    @property
+    def bits(self) -> int:
+        return {"float": 32, "double": 64, "ptr": 64}.get(self.scalar) or int(self.scalar[1:])
+
+    @property
+    def mangled(self) -> str:
+        """As it is spelled in the name of an intrinsic."""
+        return (f"v{self.lanes}" if self.lanes else "") + ("f" if self.is_float else "i") + str(self.bits)
+
+    def vector(self, lanes: int) -> "Type":
+        return Type(self.scalar, lanes)
+
+
+VOID, BOOL, I32, I64, PTR = map(Type, ("void", "i1", "i32", "i64", "ptr"))
+WORD = 8  # bytes in an I64 or a PTR
+
+
+class Value:
+    """The result of an instruction, or a constant. A pointer plus a number moves by that many bytes."""
+
+    __slots__ = ("function", "name", "type")
+
+    def __init__(self, function: "Function", type: Type, name: str) -> None:
+        self.function, self.type, self.name = function, type, name
+
+    def __str__(self) -> str:
+        return f"{self.type} {self.name}"
+
+    def __bool__(self) -> bool:
+        raise TypeError("a run-time value has no truth while code is built: use Function.when")
+
+    def _apply(self, instruction: str, other: "Index", result: Type | None = None) -> "Value":
+        operand = self.function.value(other, self.type)
+        return self.function.emit(result or self.type, f"{instruction} {self}, {operand.name}")
+
+    def __add__(self, other: "Index") -> "Value":
+        if other == 0:
+            return self
+        if self.type == PTR:
+            return self.function.emit(PTR, f"getelementptr i8, {self}, {self.function.value(other)}")
+        return self._apply("fadd" if self.type.is_float else "add", other)
+
+    def __sub__(self, other: "Index") -> "Value":
+        return self if other == 0 else self._apply("fsub" if self.type.is_float else "sub", other)
+
+    def __rsub__(self, other: int) -> "Value":
+        return self.function.value(other, self.type) - self
+
+    def __mul__(self, other: "Index") -> "Value":
+        if other == 1:
+            return self
+        return self._apply("fmul" if self.type.is_float else "mul", other)
+
+    def __neg__(self) -> "Value":
+        return self.function.emit(self.type, f"fneg {self}") if self.type.is_float else 0 - self
+
+    # Only counts and positions are divided, so neither side is negative.
+    def __floordiv__(self, other: "Index") -> "Value":
+        return self if other == 1 else self._apply("udiv", other)
+
+    def __rfloordiv__(self, other: int) -> "Value":
+        return self.function.value(other) // self
+
+    def __mod__(self, other: "Index") -> "Value":
+        return self._apply("urem", other)
+
+    def __and__(self, other: "Index") -> "Value":
+        return self._apply("and", other)
+
+    def __or__(self, other: "Index") -> "Value":
+        return self._apply("or", other)
+
+    def __xor__(self, other: "Index") -> "Value":
+        return self._apply("xor", other)
+
+    def __invert__(self) -> "Value":
+        return self ^ -1
+
+    __radd__, __rmul__, __rand__, __ror__ = __add__, __mul__, __and__, __or__
+
+    def compare(self, predicate: str, other: "Index") -> "Value":
+        return self._apply(f"icmp {predicate}", other, BOOL.vector(self.type.lanes))
+
+    def __lt__(self, other: "Index") -> "Value":
+        return self.compare("slt", other)
+
+    def __le__(self, other: "Index") -> "Value":
+        return self.compare("sle", other)
+
+    def __gt__(self, other: "Index") -> "Value":
+        return self.compare("sgt", other)
+
+    def __ge__(self, other: "Index") -> "Value":
+        return self.compare("sge", other)
+
+    def cast(self, instruction: str, to: Type) -> "Value":
+        return self if to == self.type else self.function.emit(to, f"{instruction} {self} to {to}")
+
+    def load(self, type: Type = I64) -> "Value":
+        return self.function.emit(type, f"load {type}, {self}, align 1")
+
+    def store(self, value: "Index") -> None:
+        self.function.do(f"store {self.function.value(value)}, {self}, align 1")
+
+    def word(self, index: "Index", type: Type = I64) -> "Value":
+        """An entry of the table of 64-bit words that this points to."""
+        return (self + index * WORD).load(type)
+
+    def prefetch(self) -> None:
+        """Start fetching this address. It need not be valid."""
+        self.function.do(f"call void @llvm.prefetch.p0({self}, i32 0, i32 3, i32 1)")
+
+
+# A number known while code is built or only when it runs. One template serves both: arithmetic on
+# ints is plain Python, so it leaves no trace in the code.
+Index: TypeAlias = int | Value
+
+
+def equal(left: Index, right: Index) -> Index:
+    if isinstance(left, Value):
+        return left.compare("eq", right)
+    return right.compare("eq", left) if isinstance(right, Value) else left == right
+
+
+def select(condition: Index, then: Index, otherwise: Index) -> Index:
+    if not isinstance(condition, Value):
+        return then if condition else otherwise
+    return choose(condition, condition.function.value(then), otherwise)
+
+
+def choose(condition: Index, then: Value, otherwise: Index) -> Value:
+    """`select` where the result is always a run-time value."""
+    other = then.function.value(otherwise, then.type)
+    if not isinstance(condition, Value):
+        return then if condition else other
+    return then.function.emit(then.type, f"select {condition}, {then}, {other}")
+
+
+def minimum(left: Index, right: Index) -> Index:
+    return select(left < right, left, right)
+
+
+def maximum(left: Index, right: Index) -> Index:
+    return select(left > right, left, right)

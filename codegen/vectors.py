@@ -1,0 +1,228 @@
+"""Vectors of elements: loading, storing, converting, shuffling and multiplying them.
+
+Widths and counts are in elements. A complex element fills two neighbouring lanes, real part first.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ..core.cpus import CPU
+from ..core.dtypes import DType, parts
+from .values import BOOL, I32, VOID, Index, Type, Value
+
+GRANULE_BYTES = 16  # shuffles are cheap within pieces of this size, on every instruction set
+
+
+def lane_type(dtype: DType) -> Type:
+    bits = dtype.itemsize * 8 // parts(dtype)
+    return Type({32: "float", 64: "double"}[bits] if dtype.kind in "fc" else f"i{bits}")
+
+
+def power_of_two(at_least: int) -> int:
+    return 1 << max(at_least - 1, 0).bit_length()
+
+
+def shuffle(first: Value, lanes: Sequence[int], second: Value | None = None) -> Value:
+    """Picks lanes from two equally long vectors laid end to end. The second defaults to zeros."""
+    f = first.function
+    if list(lanes) == list(range(first.type.lanes)):
+        return first
+    mask = f"<{len(lanes)} x i32> <{', '.join(f'i32 {lane}' for lane in lanes)}>"
+    other = f.value(0, first.type) if second is None else second
+    return f.emit(first.type.vector(len(lanes)), f"shufflevector {first}, {other}, {mask}")
+
+
+def resize(vector: Value, lanes: int) -> Value:
+    """Drops the last lanes or adds zeros."""
+    return shuffle(vector, [min(lane, vector.type.lanes) for lane in range(lanes)])
+
+
+def join(vectors: Sequence[Value]) -> Value:
+    """Lays a power-of-two count of equally long vectors end to end."""
+    if len(vectors) == 1:
+        return vectors[0]
+    low, high = join(vectors[: len(vectors) // 2]), join(vectors[len(vectors) // 2 :])
+    return shuffle(low, range(2 * low.type.lanes), high)
+
+
+def splat(scalar: Value, lanes: int) -> Value:
+    type = scalar.type.vector(lanes)
+    first = scalar.function.emit(type, f"insertelement {type} poison, {scalar}, i32 0")
+    return shuffle(first, [0] * lanes)
+
+
+class Vectors(NamedTuple):
+    """Operations on vectors that hold `width` elements of one dtype."""
+
+    cpu: CPU
+    dtype: DType
+    width: int
+
+    @staticmethod
+    def widest(cpu: CPU, dtype: DType) -> "Vectors":
+        return Vectors(cpu, dtype, cpu.vector_bytes // dtype.itemsize)
+
+    def narrowed(self, count: int) -> "Vectors":
+        """The narrowest vectors that hold `count` elements, or these if they are too narrow already."""
+        return self._replace(width=min(self.width, power_of_two(count)))
+
+    @property
+    def parts(self) -> int:
+        return parts(self.dtype)
+
+    @property
+    def type(self) -> Type:
+        return lane_type(self.dtype).vector(self.width * self.parts)
+
+    @property
+    def granule(self) -> int:
+        return min(self.width, GRANULE_BYTES // self.dtype.itemsize)
+
+    @property
+    def spare_registers(self) -> int:
+        """How many registers a multiply-add needs beyond its operands."""
+        if self.dtype.kind == "i":
+            return 1 if self.dtype.itemsize == 4 else 3  # 64-bit products are made of 32-bit ones
+        return (not self.cpu.fuses_multiply_add) + (self.parts - 1)
+
+    def pick(self, first: Value, elements: Sequence[int], second: Value | None = None) -> Value:
+        """`shuffle` by elements."""
+        size = self.parts
+        return shuffle(first, [element * size + part for element in elements for part in range(size)], second)
+
+    def load(self, address: Value, stored: DType, count: Index) -> Value:
+        """The first `count` elements at an address, then zeros. Nothing past them is read."""
+        f = address.function
+        type = lane_type(stored).vector(self.width * parts(stored))
+        lanes = count * parts(stored)
+        if isinstance(lanes, int) and not (self._masks_loads(type) and lanes != power_of_two(lanes)):
+            raw = resize(address.load(type.vector(lanes)), type.lanes)
+        else:
+            mask = _first_lanes(address, type, lanes)
+            raw = f.call(type, f"llvm.masked.load.{type.mangled}.p0", address, mask, f.value(0, type))
+        return self._convert(raw, stored)
+
+    def store(self, address: Value, vector: Value, count: Index) -> None:
+        """Stores the first `count` elements and writes nothing past them."""
+        f, type, lanes = address.function, vector.type, count * self.parts
+        plain = isinstance(lanes, int) and lanes == power_of_two(lanes)
+        if not plain and "avx512vl" in self.cpu.features and type.bits >= 32:
+            mask = _first_lanes(address, type, lanes)
+            f.call(VOID, f"llvm.masked.store.{type.mangled}.p0", vector, address, mask)
+        elif isinstance(lanes, int):  # AVX's masked store is very slow on AMD's CPUs
+            address.store(resize(vector, lanes))
+        else:
+            self._store_by_halves(address, vector, count)
+
+    def _store_by_halves(self, address: Value, vector: Value, count: Index) -> None:
+        f = address.function
+        for whole in f.branch(count >= self.width):
+            if whole:
+                address.store(vector)
+                continue
+            cursor, rest, width = f.variable(address), f.variable(vector), self.width
+            while width := width // 2:
+                for _ in f.when(count & width > 0):
+                    cursor.get().store(self.pick(rest.get(), range(width)))
+                    cursor.set(cursor.get() + width * self.dtype.itemsize)
+                    rest.set(self.pick(rest.get(), [(i + width) % self.width for i in range(self.width)]))
+
+    def _masks_loads(self, type: Type) -> bool:
+        return "avx" in self.cpu.features and type.bits >= 32
+
+    def _convert(self, raw: Value, stored: DType) -> Value:
+        if stored == self.dtype:
+            return raw
+        source, target = raw.type, lane_type(self.dtype).vector(raw.type.lanes)
+        if stored.kind == "b":
+            raw = raw.compare("ne", 0)
+        if source.is_float:
+            instruction = "fpext" if target.bits > source.bits else "fptrunc"
+        elif target.is_float:
+            instruction = "sitofp" if stored.kind == "i" else "uitofp"
+        else:
+            instruction = "trunc" if target.bits < source.bits else "sext" if stored.kind == "i" else "zext"
+        converted = raw.cast(instruction, target)
+        if parts(stored) == self.parts:
+            return converted
+        return shuffle(converted, [lane for real in range(self.width) for lane in (real, self.width)])
+
+    def broadcast(self, address: Value, part: int) -> Value:
+        """One part of the element at an address, in every lane."""
+        lane = lane_type(self.dtype)
+        return splat((address + part * lane.bits // 8).load(lane), self.type.lanes)
+
+    # x * y is the sum over the parts of `part(x, p) * turned(y, p)`: re(x) y + im(x) (i y).
+    # A real product is the case of one part, so one loop serves both.
+    def part(self, vector: Value, part: int) -> Value:
+        """Each element's real or imaginary part, in all of that element's lanes."""
+        return shuffle(vector, [lane - lane % self.parts + part for lane in range(vector.type.lanes)])
+
+    def turned(self, vector: Value, part: int) -> Value:
+        """The vector times i to the power of `part`."""
+        if not part:
+            return vector
+        lanes, integers = vector.type.lanes, Type(f"i{vector.type.bits}", vector.type.lanes)
+        swapped = shuffle(vector, [lane ^ 1 for lane in range(lanes)]).cast("bitcast", integers)
+        signs = vector.function.vector(integers, [-(1 << integers.bits - 1), 0] * (lanes // 2))
+        return (swapped ^ signs).cast("bitcast", vector.type)
+
+    def multiply_add(self, x: Value, y: Value, total: Value) -> Value:
+        """Lane by lane. It rounds once wherever the CPU can, never at LLVM's whim."""
+        if x.type.is_float and self.cpu.fuses_multiply_add:
+            return x.function.call(x.type, f"llvm.fma.{x.type.mangled}", x, y, total)
+        return total + x * y
+
+    def transpose_granules(self, rows: Sequence[Value]) -> list[Value]:
+        """Given `granule` vectors, transposes each square of `granule` by `granule` elements."""
+        size, rows = self.granule, list(rows)
+        for _ in range(size.bit_length() - 1):
+            rows = [
+                self.pick(rows[row], self._interleaving(half * size // 2), rows[row + size // 2])
+                for row in range(size // 2)
+                for half in (0, 1)
+            ]
+        return rows
+
+    def _interleaving(self, offset: int) -> list[int]:
+        return [
+            start + offset + element + source
+            for start in range(0, self.width, self.granule)
+            for element in range(self.granule // 2)
+            for source in (0, self.width)
+        ]
+
+    def sums(self, vectors: Sequence[Value]) -> Value:
+        """The sum of each of up to `width` vectors, as the first elements of one vector.
+
+        Each is summed as a tree of neighbouring pairs, whatever the others are.
+        """
+        level, span = list(vectors), 1
+        places = [[index] * self.width for index in range(len(level))]  # whose partial sum each element is
+        while span < self.width:
+            # Adding neighbours halves two vectors into one. Only the last steps cross granules.
+            reach = self.granule if span < self.granule else self.width
+            block = 1 if span < self.granule else self.granule
+            left = [
+                source + start + pair + element
+                for start in range(0, self.width, reach)
+                for source in (0, self.width)
+                for pair in range(0, reach, 2 * block)
+                for element in range(block)
+            ]
+            right = [element + block for element in left]
+            pairs = [(i, min(i + 1, len(level) - 1)) for i in range(0, len(level), 2)]
+            level = [
+                self.pick(level[i], left, level[j]) + self.pick(level[i], right, level[j]) for i, j in pairs
+            ]
+            places = [[(places[i] + places[j])[element] for element in left] for i, j in pairs]
+            span *= 2
+        order = [places[0].index(min(index, len(vectors) - 1)) for index in range(self.width)]
+        return self.pick(level[0], order)
+
+
+def _first_lanes(anchor: Value, type: Type, count: Index) -> Value:
+    f = anchor.function
+    if isinstance(count, int):
+        return f.vector(BOOL, [lane < count for lane in range(type.lanes)])
+    return f.vector(I32, range(type.lanes)) < splat(count.cast("trunc", I32), type.lanes)

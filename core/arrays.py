@@ -1,0 +1,55 @@
+"""Turns what users pass into arrays that the native entry takes as they are."""
+
+from typing import Any
+
+import numpy as np
+
+from .dtypes import Array
+from .errors import ArgumentError
+
+
+def view(thing: Any, what: str) -> Array:
+    """`thing` as a plain ndarray, over the same memory where it has any."""
+    if isinstance(thing, np.ndarray):
+        if type(thing) is not np.ndarray and np.ma.is_masked(thing):
+            raise ArgumentError(f"{what} has masked elements, which a product would use. Fill them first")
+        return np.asarray(thing)
+    if getattr(thing, "requires_grad", False):
+        raise ArgumentError(f"{what} requires gradients, which stratagemm does not record. Detach it first")
+    # PyTorch marks a negated view with a flag that DLPack drops.
+    if hasattr(thing, "resolve_neg") and thing.is_neg():
+        raise ArgumentError(f"{what} is a lazily negated tensor. Call resolve_neg() on it first")
+    try:
+        return np.from_dlpack(thing) if hasattr(thing, "__dlpack__") else np.asarray(thing)
+    except (TypeError, ValueError, RuntimeError, BufferError) as error:
+        raise ArgumentError(f"{what} cannot be read as an array in this machine's memory: {error}") from None
+
+
+def writable_view(thing: Any, what: str) -> Array:
+    if not isinstance(thing, np.ndarray) and not hasattr(thing, "__dlpack__"):
+        raise ArgumentError(f"{what} must be an array, got {type(thing).__name__}")
+    array = view(thing, what)
+    if not array.flags.writeable:
+        raise ArgumentError(f"{what} is read-only")
+    if any(size > 1 and stride == 0 for size, stride in zip(array.shape, array.strides, strict=True)) and array.size:
+        raise ArgumentError(f"{what} is a broadcast view, whose elements share memory")
+    return array
+
+
+def is_plain(array: Array) -> bool:
+    """Whether kernels and libraries can read it in place."""
+    return array.flags.aligned and array.dtype.isnative
+
+
+def plain(array: Array) -> Array:
+    return array if is_plain(array) else array.astype(array.dtype.newbyteorder("="))
+
+
+def takes_results(array: Array) -> bool:
+    """Whether threads can write it in place: each axis steps clear of all the finer ones."""
+    covered = array.itemsize
+    for stride, size in sorted((abs(stride), size) for stride, size in zip(array.strides, array.shape, strict=True)):
+        if size > 1 and stride < covered and array.size:
+            return False
+        covered += stride * (size - 1)
+    return is_plain(array) and array.flags.writeable

@@ -1,0 +1,48 @@
+"""The errors raised on purpose. Each is also the built-in that a caller would expect."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class Error(Exception):
+    """The base of every error that stratagemm raises on purpose."""
+
+
+class ShapeError(Error, ValueError):
+    """Shapes that do not fit an op, a module or each other."""
+
+
+class DTypeError(Error, TypeError):
+    """An element type that an op or a module does not take."""
+
+
+class ArgumentError(Error, TypeError, ValueError):
+    """An argument that is missing, of the wrong kind, or outside its range."""
+
+
+class TargetError(Error, ValueError):
+    """A target that cannot be understood."""
+
+
+class SelectionError(Error, ValueError):
+    """No implementation, or not the forced one, can serve a node."""
+
+
+class UnavailableError(Error, RuntimeError):
+    """A library or a CPU feature that this machine lacks."""
+
+
+class OutOfMemoryError(Error, MemoryError):
+    """An output or an intermediate result that does not fit in memory."""
+
+
+class UnusedLibraryWarning(UserWarning):
+    """A library named in `-libs=` serves no node."""
+
+
+def unknown(kind: str, name: object, valid: Iterable[str]) -> str:
+    """The message for a name that is not among the valid ones."""
+    names = sorted(valid)
+    close = difflib.get_close_matches(str(name)[:100], names, n=1)
+    hint = f" Did you mean {close[0]!r}?" if close else ""
+    return f"unknown {kind} {name!r}.{hint} Valid: {', '.join(names)}"

@@ -1,0 +1,1 @@
+"""The ways in: operators on graphs and arrays, and the command line."""

@@ -1,0 +1,1 @@
+"""The IR that users build: values, ops and their type rules."""

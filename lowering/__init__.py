@@ -1,0 +1,1 @@
+"""From a graph to a program that the runtime can run."""

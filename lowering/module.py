@@ -1,0 +1,122 @@
+"""A compiled graph."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from ..codegen import machine
+from ..core.dtypes import Array
+from ..core.errors import ArgumentError, DTypeError, ShapeError, UnavailableError, unknown
+from ..core.sizes import show
+from ..core.target import Target, TargetLike
+from ..graph.ir import Graph, Value
+from ..runtime import loader
+from ..runtime.dispatcher import Dispatcher
+from ..runtime.program import Program
+from ..strategy.explanation import Explanation
+from . import explaining, linker
+from .planner import Known, Planner, Situation
+
+
+def compile(graph: Graph, target: TargetLike = "llvm", *, force: Mapping[str, str] | None = None) -> "Module":
+    """Compiles a graph. `force` maps an op, or a node's name, to the implementation that must serve it."""
+    return Module(Planner(graph, Target.parse(target), force))
+
+
+class Module:
+    """Call it as `module(*inputs, out=None)`, with inputs by position or by name.
+
+    It gives an array for one output, and a tuple for several. Any number of threads may call it at once.
+    """
+
+    # The native entry sits in the slot, so that a call runs no Python at all.
+    __slots__ = ("__call__", "__weakref__", "_kernels", "_planner")
+    __call__: Callable[..., Any]
+
+    def __init__(self, planner: Planner) -> None:
+        target = planner.target
+        explaining.open_libraries(planner)
+        plans = [planner.plan(situation) for situation in explaining.likely_situations(planner, {})]
+        explaining.warn_of_unused_libraries(planner, plans[0], stacklevel=3)
+        self._planner = planner
+        self._kernels = list(dict.fromkeys(kernel for plan in plans for kernel in linker.kernels(planner, plan)))
+        if missing := target.cpu.missing_here():
+            for kernel in self._kernels:
+                loader.object_code(kernel, kernel.ir, target.cpu, target.opt_level)
+            self.__call__ = _refuse(f"a module for `{target}` cannot run here: {missing}")
+            return
+        dispatcher = GraphDispatcher(planner)
+        for kernel in self._kernels:
+            dispatcher.linker.keep(kernel)
+        self.__call__ = dispatcher.new_entry()
+
+    @property
+    def target(self) -> Target:
+        return self._planner.target
+
+    def explain(self, /, **sizes: int) -> Explanation:
+        """Every candidate for every node, and why it won or lost, at these values of the named sizes."""
+        return explaining.explain_sizes(self._planner, sizes)
+
+    def source(self, format: str = "llvm") -> str:
+        """The generated code, as "llvm" or "asm"."""
+        if format not in ("llvm", "asm"):
+            raise ArgumentError(unknown(f"source format for {self.target.kind}", format, ("llvm", "asm")))
+        cpu, opt_level = self.target.cpu, self.target.opt_level
+        texts = (kernel.ir(cpu) for kernel in self._kernels)
+        return "\n".join(texts if format == "llvm" else (machine.assembly(ir, cpu, opt_level) for ir in texts))
+
+    def __repr__(self) -> str:
+        inputs, outputs = (
+            ", ".join(f"{name!r}: {value.dtype} {show(value.shape)}" for name, value in values.items())
+            for values in (self._planner.inputs, self._planner.outputs)
+        )
+        return f"<Module ({inputs}) -> ({outputs}) for {self.target}>"
+
+
+class GraphDispatcher(Dispatcher):
+    def __init__(self, planner: Planner) -> None:
+        super().__init__(list(planner.inputs), len(planner.outputs))
+        self._planner, self.linker = planner, linker.Linker(planner.target)
+
+    def check(self, inputs: Sequence[Array], outputs: Sequence[Array] | None) -> dict[str, int]:
+        return bind_sizes(self._planner, inputs, outputs)
+
+    def build(self, inputs: Sequence[Array], outputs: Sequence[Array] | None, hot: bool) -> Program:
+        # A forced row may need exact strides, and must not wait for them.
+        known = Known.SIZES if hot else Known.STRIDES if self._planner.forced else Known.GRAPH
+        strides = [array.strides for array in (*inputs, *(outputs or ()))]
+        plan = self._planner.plan(Situation(self.check(inputs, outputs), known, strides))
+        return self.linker.link(self._planner, plan, keep=known == Known.GRAPH)
+
+
+def bind_sizes(planner: Planner, inputs: Sequence[Array], outputs: Sequence[Array] | None) -> dict[str, int]:
+    """The value of each named size, from arrays that must fit the graph."""
+    sizes: dict[str, int] = {}
+    for (name, value), array in zip(planner.inputs.items(), inputs, strict=True):
+        _match(f"input {name!r}", value, array, sizes)
+    for (name, value), array in zip(planner.outputs.items(), outputs or (), strict=False):
+        _match("out" if len(planner.outputs) == 1 else f"out for {name!r}", value, array, sizes)
+    return sizes
+
+
+def _match(what: str, value: Value, array: Array, sizes: dict[str, int]) -> None:
+    if array.dtype not in (value.dtype, value.dtype.newbyteorder()):
+        raise DTypeError(f"{what} must be {value.dtype}, got {array.dtype}")
+    expected = [
+        sizes.setdefault(size, actual) if isinstance(size, str) else size
+        for size, actual in zip(value.shape, array.shape, strict=False)
+    ]
+    if array.ndim != value.ndim or tuple(expected) != array.shape:
+        clashes = [
+            f", where {size} = {wanted}"
+            for size, wanted, actual in zip(value.shape, expected, array.shape, strict=False)
+            if isinstance(size, str) and wanted != actual
+        ]
+        raise ShapeError(f"{what} must have shape {show(value.shape)}{''.join(clashes)}, got {show(array.shape)}")
+
+
+def _refuse(message: str) -> Callable[..., None]:
+    def call(*_: object, **__: object) -> None:
+        raise UnavailableError(message)
+
+    return call

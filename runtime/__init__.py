@@ -1,0 +1,1 @@
+"""Loads machine code, checks arguments and runs steps on a pool of threads."""

@@ -1,0 +1,121 @@
+"""The Python side of the native entry: keeps its programs, and handles every call that it passes on."""
+
+import os
+import weakref
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from ..core import arrays
+from ..core.dtypes import Array
+from ..core.errors import ArgumentError
+from . import callbacks, native, workers
+from .entry import Hooks
+from .program import Header, Program
+
+MAX_PROGRAMS = 4096
+
+_dispatchers: dict[int, weakref.ref["Dispatcher"]] = {}
+
+
+def forget_programs() -> None:
+    """Programs are made for one thread count, pool and strategy table. Call this when any changes."""
+    for reference in list(_dispatchers.values()):
+        if dispatcher := reference():
+            dispatcher.programs.clear()
+
+
+os.register_at_fork(after_in_child=forget_programs)
+
+
+class Dispatcher(ABC):
+    """Makes programs for a function with these inputs and outputs, one for each layout of arrays."""
+
+    def __init__(self, input_names: Sequence[str], output_count: int) -> None:
+        self.input_names, self.output_count = input_names, output_count
+        self.programs: dict[bytes, Program | None] = {}
+        _dispatchers[id(self)] = weakref.ref(self, lambda _, key=id(self), known=_dispatchers: known.pop(key))  # type: ignore[misc]
+
+    @abstractmethod
+    def check(self, inputs: Sequence[Array], outputs: Sequence[Array] | None) -> object:
+        """Raises unless the arrays have shapes and dtypes that fit."""
+
+    @abstractmethod
+    def build(self, inputs: Sequence[Array], outputs: Sequence[Array] | None, hot: bool) -> Program:
+        """Checks the arrays too. `hot` says that an earlier program for them has served its calls."""
+
+    def new_entry(self) -> Callable[..., Any]:
+        """The entry keeps this object alive, and not the other way round, so both go as soon as it does."""
+        entry = native.runtime().new_entry(
+            Hooks(self.programs, self._prepare, self._promote, self._convert, callbacks.raise_failure)
+        )
+        self._entry = weakref.ref(entry)
+        return entry
+
+    def _prepare(self, *inputs: Array, out: Any = None, hot: bool = False) -> Program | None:
+        inputs, outputs = self._inputs(inputs, {}), self._outputs(out)
+        if len(self.programs) >= MAX_PROGRAMS:
+            for oldest in list(self.programs)[: MAX_PROGRAMS // 4]:
+                self.programs.pop(oldest, None)
+        if isinstance(out, tuple) and self.output_count == 1:
+            return None
+        if not (all(map(arrays.is_plain, inputs)) and all(map(arrays.takes_results, outputs or ()))):
+            return None
+        program = self.build(inputs, outputs, hot)
+        workers.start(int(program.words[Header.THREADS]) - 1)
+        return program
+
+    def _promote(self, *inputs: Array, out: Any = None) -> Program | None:
+        return self._prepare(*inputs, out=out, hot=True)
+
+    def _convert(self, /, *positional: Any, out: Any = None, **named: Any) -> Any:
+        entry, given = self._entry(), self._outputs(out)
+        assert entry is not None, "only the entry calls this"
+        things = self._inputs(positional, named)
+        inputs = [arrays.view(thing, f"input {name!r}") for thing, name in zip(things, self.input_names, strict=True)]
+        outputs = None if given is None else [arrays.writable_view(thing, "out") for thing in given]
+        if not all(map(arrays.is_plain, inputs)):
+            self.check(inputs, outputs)  # before any copy is made
+            inputs = [arrays.plain(array) for array in inputs]
+        if outputs is None:
+            return entry(*inputs)
+        for index, output in enumerate(outputs):
+            if any(np.shares_memory(output, other) for other in outputs[:index]):
+                raise ArgumentError("two of the arrays in out share memory")
+        apart = not any(
+            np.may_share_memory(output, other)
+            for index, output in enumerate(outputs)
+            for other in (*inputs, *outputs[:index])
+        )
+        if apart and all(map(arrays.takes_results, outputs)):
+            entry(*inputs, out=tuple(outputs) if self.output_count > 1 else outputs[0])
+        else:
+            self.check(inputs, outputs)
+            results = entry(*inputs)
+            for output, result in zip(outputs, results if self.output_count > 1 else [results], strict=True):
+                output[...] = result
+        return tuple(out) if self.output_count > 1 else out[0] if isinstance(out, tuple | list) else out
+
+    def _inputs(self, positional: tuple[Any, ...], named: dict[str, Any]) -> tuple[Any, ...]:
+        names = self.input_names
+        if len(positional) > len(names):
+            raise ArgumentError(f"expected {len(names)} inputs ({', '.join(names)}), got {len(positional)}")
+        rest = names[len(positional) :]
+        for name in named:
+            if name not in rest:
+                problem = "was given twice" if name in names else f"is not one of {', '.join(names)}"
+                raise ArgumentError(f"input {name!r} {problem}")
+        if missing := [name for name in rest if name not in named]:
+            raise ArgumentError(f"missing input {', '.join(map(repr, missing))}")
+        return (*positional, *(named[name] for name in rest))
+
+    def _outputs(self, out: Any) -> Sequence[Any] | None:
+        if out is None:
+            return None
+        outputs = out if isinstance(out, tuple | list) else (out,)
+        if len(outputs) != self.output_count:
+            wanted = "one array" if self.output_count == 1 else f"a tuple of {self.output_count} arrays"
+            raise ArgumentError(f"out must be {wanted}, got {len(outputs)}")
+        return outputs

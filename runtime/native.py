@@ -1,0 +1,66 @@
+"""Builds and loads the runtime's own code, the entry and the pool, once in a process."""
+
+import ctypes
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from ..codegen import machine
+from ..codegen.builder import Unit
+from ..core import cpus
+from . import capi, entry, loader, pool
+
+_METH_FASTCALL, _METH_KEYWORDS = 0x80, 0x2
+
+
+class _MethodDefinition(ctypes.Structure):
+    _fields_ = (
+        ("name", ctypes.c_char_p),
+        ("function", ctypes.c_void_p),
+        ("flags", ctypes.c_int),
+        ("doc", ctypes.c_char_p),
+    )
+
+
+def python_api(name: str, result: Any, *parameters: Any) -> Callable[..., Any]:
+    """A function of CPython's, with a prototype of our own: `ctypes.pythonapi` shares its with everyone."""
+    return ctypes.PYFUNCTYPE(result, *parameters)((name, ctypes.pythonapi))
+
+
+_new_function = python_api("PyCFunction_NewEx", ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)
+
+
+class Runtime:
+    def __init__(self) -> None:
+        cpu = cpus.host()
+        code = machine.LoadedCode(loader.object_code(("runtime", capi.LAYOUT), _ir, cpu, OPT), cpu)
+        capi.fill(code.address(capi.TABLE))
+        self.worker = code.address(pool.WORKER)
+        self.pool = (ctypes.c_int64 * (pool.POOL_BYTES // 8)).from_address(code.address(pool.POOL))
+        self._method = _MethodDefinition(b"call", code.address(entry.ENTRY), _METH_FASTCALL | _METH_KEYWORDS, None)
+        self._code = code
+        # Workers run this code until the process ends, so it must outlive the interpreter's clean-up.
+        python_api("Py_IncRef", None, ctypes.py_object)(self)
+
+    def new_entry(self, hooks: entry.Hooks) -> Callable[..., Any]:
+        function: Callable[..., Any] = _new_function(ctypes.addressof(self._method), hooks, None)
+        return function
+
+import os; OPT=int(os.environ.get("RT",0))
+loaded: Runtime | None = None
+
+
+def runtime() -> Runtime:
+    global loaded
+    if loaded is None:
+        with machine.lock:
+            loaded = loaded or Runtime()
+    return loaded
+
+
+def _ir(cpu: cpus.CPU) -> str:
+    unit = Unit(cpu)
+    capi.declare(unit)
+    pool.define(unit)
+    entry.define(unit)
+    return str(unit)

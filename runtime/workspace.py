@@ -1,0 +1,45 @@
+"""The memory that a call works in: the arena for values between steps, then each thread's scratch.
+
+Every calling thread has its own, kept from call to call, so callers never meet and never allocate.
+"""
+
+import contextlib
+import mmap
+import threading
+
+import numpy as np
+
+from ..core.dtypes import Array
+from ..core.errors import OutOfMemoryError
+
+HUGE_PAGE = 2 * 2**20
+_SMALL = 64 * 1024
+
+
+class Workspace(threading.local):
+    buffer: Array = np.empty(0, np.uint8)
+
+    def grow(self, size: int) -> Array:
+        self.buffer = Workspace.buffer  # let go of the old one first
+        self.buffer = _allocate(size)
+        return self.buffer
+
+
+# For programs that need only scratch. One with an arena has its own, which is freed with its module.
+shared = Workspace()
+
+
+def _allocate(size: int) -> Array:
+    # On one huge page a packed block spreads evenly over L2's sets and costs one TLB entry.
+    alignment = HUGE_PAGE if size > _SMALL else mmap.PAGESIZE
+    size = -(-size // alignment) * alignment
+    try:
+        memory = mmap.mmap(-1, size + alignment, flags=mmap.MAP_PRIVATE)
+    except (OSError, OverflowError) as error:
+        raise OutOfMemoryError(f"cannot allocate {size / 2**20:,.0f} MiB for intermediate results") from error
+    if alignment == HUGE_PAGE:
+        with contextlib.suppress(AttributeError, OSError):  # only Linux has them, and not every kernel
+            memory.madvise(mmap.MADV_HUGEPAGE)
+    whole = np.frombuffer(memory, np.uint8)
+    start = -whole.ctypes.data % alignment
+    return whole[start : start + size]

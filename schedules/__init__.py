@@ -1,0 +1,1 @@
+"""Kernel templates, and the rules for the numbers that shape them."""

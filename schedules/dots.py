@@ -1,0 +1,129 @@
+"""The kernel for a few rows against a transposed B: dot products, vectorised along k."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from ..codegen.builder import Function
+from ..codegen.kernel import Frame, Kernel, Launch
+from ..codegen.values import Index, Value, minimum
+from ..codegen.vectors import Vectors
+from ..core.cpus import CPU
+from .blocking import MIN_TASK_CYCLES, cycles, ladder
+from .matrix import Matrix, either, load_row, pack, padded_row, spans, store_row
+from .numbers import Layout, assemble, late, separate
+from .problem import Product
+from .tile import Accumulators, Run, each_tile, even_depth, multiply_step, pieces, share, tile_count, zeros
+from .worklist import Blocks, Worklist, batch_arguments
+
+MAX_ROWS = 12
+DEPTH_BYTES = 16384  # long sums go in blocks, which bounds the scratch and the rounding error
+TILE_COLUMNS = 4
+
+
+def arranged(product: Product, cpu: CPU) -> Product | None:
+    """The product with its few rows in A, if dot products suit it."""
+    width = Vectors.widest(cpu, product.dtype).width
+    # Each result costs a sum across a vector, which only a long enough k repays.
+    few = min(MAX_ROWS, product.k // width)
+    for way in sorted((product, product.transposed()), key=lambda way: way.m):
+        fills_vectors = way.m >= width and way.a.by_columns and way.c.by_columns
+        if way.m <= few and way.b.by_columns and not fills_vectors:
+            return way
+    return None
+
+
+class Schedule(NamedTuple):
+    m: Index
+    k: Index
+    a: Layout
+    b: Layout
+    c: Layout
+    rows: tuple[Run, ...]
+    columns: tuple[Run, ...]
+    kc: Index
+    blocks: Blocks
+    pack_a: Index
+    a_panel_stride: Index
+
+
+def launch(product: Product, cpu: CPU, threads: int) -> Launch:
+    """`product` is as `arranged` gave it."""
+    vectors, exact = Vectors.widest(cpu, product.dtype), product.exact
+    m, n, k, size = product.m, product.n, product.k, product.dtype.itemsize
+    kc = min(k, DEPTH_BYTES // size)
+    mr = min(3, (cpu.vector_registers - TILE_COLUMNS - vectors.spare_registers) // TILE_COLUMNS)
+    pack_a = not product.a.by_rows or product.a.dtype != product.dtype
+    item_cycles = cycles(product, cpu) / product.batch
+    splits = item_cycles >= 2 * MIN_TASK_CYCLES
+    wanted = min(-(-4 * threads // product.batch), item_cycles // MIN_TASK_CYCLES, n // TILE_COLUMNS)
+    blocks = max(1, int(wanted)) if threads > 1 else 1
+    schedule = Schedule(
+        m=late(m, exact),
+        k=late(k, exact),
+        a=Layout.of(product.a, exact),
+        b=Layout.of(product.b, exact)._replace(row_stride=product.b.dtype.itemsize),
+        c=Layout.of(product.c, exact),
+        rows=ladder(m, range(mr, 0, -1), exact),
+        columns=ladder(n, range(TILE_COLUMNS, 0, -1) if exact else (TILE_COLUMNS, 1), exact),
+        kc=late(kc, exact),
+        blocks=Blocks(1, late(blocks, exact and not splits)),
+        pack_a=late(pack_a, exact),
+        a_panel_stride=late(padded_row(kc * size), exact),
+    )
+    schedule, arguments = separate(schedule)
+    return Launch(
+        Dots(schedule),
+        product.order,
+        arguments + batch_arguments(product.axes),
+        tasks=product.batch * blocks,
+        cycles=cycles(product, cpu),
+        scratch_bytes=pack_a * m * padded_row(kc * size),
+    )
+
+
+@dataclass(frozen=True)
+class Dots(Kernel):
+    schedule: Schedule
+
+    def summary(self) -> str:
+        return f"dot products for {'this shape' if isinstance(self.schedule.m, int) else 'any size'}"
+
+    def emit(self, f: Function, frame: Frame) -> None:
+        s, arguments = assemble(self.schedule, frame.arguments)
+        vectors = Vectors.widest(f.cpu, s.c.dtype)
+        panel = Matrix.dense(frame.scratch, s.c.dtype, s.a_panel_stride)
+        for (a_address, b_address, c_address), _, block in Worklist(f, frame, arguments, 3).tasks(s.blocks):
+            for start in f.range(0, s.k, s.kc):
+                depth = even_depth(s.k, s.kc, start)
+                a, b = Matrix(a_address, *s.a).at(0, start), Matrix(b_address, *s.b).at(start, 0)
+                for _ in f.when(s.pack_a > 0):
+                    f.call_shared(pack, vectors, a, panel, s.m, depth)
+                a = either(s.pack_a > 0, panel, a)
+                for _, column, width in each_tile(f, s.columns, *share(s.columns, block, s.blocks.columns)):
+                    for _, row, height in each_tile(f, s.rows, 0, tile_count(s.rows)):
+                        sums = _dot_tile(f, vectors, a.at(row, 0), b.at(0, column), height, width, depth)
+                        _store(f, vectors, Matrix(c_address, *s.c).at(row, column), sums, start)
+
+
+def _dot_tile(
+    f: Function, vectors: Vectors, a: Matrix, b: Matrix, height: int, width: int, depth: Index
+) -> list[list[Value]]:
+    totals = Accumulators(f, zeros(f, vectors, width, height))
+    for step, count in spans(f, depth, vectors.width):
+        rows = [vectors.load(a.element(row, step), a.dtype, count) for row in range(height)]
+
+        def column_of_b(column: int, part: int, step: Index = step, count: Index = count) -> Value:
+            return vectors.part(vectors.load(b.element(step, column), b.dtype, count), part)
+
+        totals.set(multiply_step(vectors, totals.get(), column_of_b, rows))
+    return [list(row) for row in zip(*totals.get(), strict=True)]
+
+
+def _store(f: Function, vectors: Vectors, c: Matrix, tile: list[list[Value]], add: Index) -> None:
+    for row, totals in enumerate(tile):
+        for column, count in pieces(len(totals), vectors.width):
+            target, narrow = c.at(row, column), vectors.narrowed(count)
+            sums = f.variable(vectors.pick(vectors.sums(totals[column : column + count]), range(narrow.width)))
+            for _ in f.when(add > 0):
+                sums.set(load_row(narrow, target, count) + sums.get())
+            store_row(narrow, target, sums.get(), count)

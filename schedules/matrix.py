@@ -1,0 +1,131 @@
+"""A strided matrix in generated code, and the ways to read, pack and write one."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from ..codegen.builder import Function
+from ..codegen.kernel import CACHE_LINE
+from ..codegen.values import Index, Value, choose, equal, minimum, select
+from ..codegen.vectors import Vectors, join, resize
+from ..core.dtypes import DType
+
+
+class Matrix(NamedTuple):
+    address: Value
+    dtype: DType
+    row_stride: Index
+    column_stride: Index
+
+    @staticmethod
+    def dense(address: Value, dtype: DType, row_stride: Index) -> "Matrix":
+        return Matrix(address, dtype, row_stride, dtype.itemsize)
+
+    def element(self, row: Index, column: Index) -> Value:
+        return self.address + row * self.row_stride + column * self.column_stride
+
+    def at(self, row: Index, column: Index) -> "Matrix":
+        """The part that starts at this element."""
+        return self._replace(address=self.element(row, column))
+
+    @property
+    def T(self) -> "Matrix":
+        return self._replace(row_stride=self.column_stride, column_stride=self.row_stride)
+
+    @property
+    def by_rows(self) -> Index:
+        return equal(self.column_stride, self.dtype.itemsize)
+
+    def broadcast(self, vectors: Vectors, row: int, part: int) -> Value:
+        """One part of an element of the first column, in every lane."""
+        return vectors.broadcast(self.element(row, 0), part)
+
+    def known_by_rows(self) -> "Matrix":
+        """For code that only runs when `by_rows` holds."""
+        return self._replace(column_stride=self.dtype.itemsize)
+
+
+def either(condition: Index, packed: Matrix, original: Matrix) -> Matrix:
+    """If the choice is made at run time, the original is only chosen when its rows are contiguous."""
+    if not isinstance(condition, Value):
+        return packed if condition else original
+    address = choose(condition, packed.address, original.address)
+    return Matrix.dense(address, packed.dtype, select(condition, packed.row_stride, original.row_stride))
+
+
+def padded_row(size: int) -> int:
+    """The stride of packed rows of `size` bytes: an odd count of cache lines, to spread over all sets."""
+    return (-(-size // CACHE_LINE) | 1) * CACHE_LINE
+
+
+def spans(f: Function, extent: Index, step: int) -> Iterator[tuple[Index, Index]]:
+    """Cuts an extent into a loop of whole steps and a rest. Yields each start and length."""
+    rest = extent % step if step > 1 else 0
+    for start in f.range(0, extent - rest, step):
+        yield start, step
+    for _ in f.when(rest > 0):
+        yield extent - rest, rest
+
+
+def load_row(vectors: Vectors, source: Matrix, count: int) -> Value:
+    """The start of the first row, whatever its stride."""
+    if source.by_rows is True:
+        return vectors.load(source.address, source.dtype, count)
+    single, narrow = vectors.narrowed(1), vectors.narrowed(count)
+    elements = [single.load(source.element(0, min(i, count - 1)), source.dtype, 1) for i in range(narrow.width)]
+    return resize(join(elements), vectors.type.lanes)
+
+
+def store_row(vectors: Vectors, target: Matrix, vector: Value, count: int) -> None:
+    if target.by_rows is True:
+        vectors.store(target.address, vector, count)
+        return
+    for column in range(count):
+        target.element(0, column).store(vectors.pick(vector, [column]))
+
+
+def load_transposing(vectors: Vectors, source: Matrix, rows: int, columns: Index) -> list[Value]:
+    """Up to a granule of rows, from a matrix whose columns are contiguous. Spare lanes repeat a column."""
+    granule = vectors.granule
+    pieces = [
+        vectors.narrowed(granule).load(source.element(0, minimum(column, columns - 1)), source.dtype, rows)
+        for column in range(vectors.width)
+    ]
+    return vectors.transpose_granules([join(pieces[first::granule]) for first in range(granule)])[:rows]
+
+
+def pack(f: Function, vectors: Vectors, source: Matrix, target: Matrix, rows: Index, columns: Index) -> None:
+    """Converts any matrix into contiguous rows. Each of those has room for a whole number of vectors."""
+    width, granule = vectors.width, vectors.granule
+    for case in f.cases(source.by_rows, source.T.by_rows):
+        if case == 0:
+            for row in f.range(rows):
+                for column, count in spans(f, columns, width):
+                    vector = vectors.load(source.known_by_rows().element(row, column), source.dtype, count)
+                    target.element(row, column).store(vector)
+        elif case == 1:
+            by_columns, rest = source.T.known_by_rows().T, rows % granule
+            for column in f.range(0, columns, width):
+                whole = isinstance(columns, int) and columns % width == 0
+                count = width if whole else minimum(columns - column, width)
+                for row in f.range(0, rows - rest, granule):
+                    for i, vector in enumerate(load_transposing(vectors, by_columns.at(row, column), granule, count)):
+                        target.element(row + i, column).store(vector)
+            write(f, vectors.narrowed(1), source.at(rows - rest, 0), target.at(rows - rest, 0), rest, columns, 0)
+        else:
+            write(f, vectors.narrowed(1), source, target, rows, columns, 0)
+
+
+def write(
+    f: Function, vectors: Vectors, source: Matrix, target: Matrix, rows: Index, columns: Index, add: Index
+) -> None:
+    """Converts any matrix into any other, or adds it. Touches nothing outside either."""
+    for contiguous in f.branch(source.by_rows & target.by_rows if vectors.width > 1 else False):
+        chunk = vectors if contiguous else vectors.narrowed(1)
+        reading, writing = (source.known_by_rows(), target.known_by_rows()) if contiguous else (source, target)
+        for row in f.range(rows):
+            for column, count in spans(f, columns, chunk.width):
+                address = writing.element(row, column)
+                vector = f.variable(chunk.load(reading.element(row, column), source.dtype, count))
+                for _ in f.when(add > 0):
+                    vector.set(chunk.load(address, target.dtype, count) + vector.get())
+                chunk.store(address, vector.get(), count)

@@ -1,0 +1,51 @@
+"""The numbers that shape a kernel, each either built into its code or passed when it runs.
+
+A template keeps its numbers in nested named tuples. The rule that computes them marks some as `Late`.
+The template then sees ints for the rest and run-time values for those, and need not care which.
+"""
+
+import itertools
+from typing import Any, NamedTuple, TypeVar
+
+from ..codegen.builder import map_leaves
+from ..codegen.values import WORD, Index, Value
+from ..core.dtypes import DType
+from .problem import Operand
+
+Numbers = TypeVar("Numbers", bound=tuple[Any, ...])
+
+
+class Late(int):
+    """A number that is passed when the kernel runs."""
+
+
+def late(number: int, unless: bool = False) -> int:
+    return int(number) if unless else Late(number)
+
+
+def separate(numbers: Numbers) -> tuple[Numbers, tuple[int, ...]]:
+    """The numbers with a hole for each late one, and the late ones."""
+    passed: list[int] = []
+
+    def take(number: Late) -> object:
+        passed.append(int(number))
+        return ...
+
+    return map_leaves(numbers, Late, take), tuple(passed)
+
+
+def assemble(numbers: Numbers, arguments: Value) -> tuple[Numbers, Value]:
+    """The numbers with their holes filled from a kernel's arguments, and the arguments that are left."""
+    positions = itertools.count()
+    filled = map_leaves(numbers, type(...), lambda _: arguments.word(next(positions)))
+    return filled, arguments + next(positions) * WORD
+
+
+class Layout(NamedTuple):
+    dtype: DType
+    row_stride: Index
+    column_stride: Index
+
+    @staticmethod
+    def of(operand: Operand, fixed: bool) -> "Layout":
+        return Layout(operand.dtype, late(operand.row_stride, fixed), late(operand.column_stride, fixed))

@@ -1,0 +1,22 @@
+"""Products with a few rows, or a few columns. Reading the large operand once, in order, is all that counts."""
+
+from ..codegen.kernel import Launch
+from ..core.cpus import CPU
+from . import blocking, dots
+from .problem import Product
+
+
+def rejects(product: Product, cpu: CPU) -> str | None:
+    product = blocking.arranged(product)
+    if dots.arranged(product, cpu) or blocking.streams(product, cpu):
+        return None
+    if min(product.m, product.n) > dots.MAX_ROWS:
+        return f"m = {product.m} and n = {product.n} are both above its limit of {dots.MAX_ROWS}"
+    return f"with k = {product.k} and this layout, tiles are faster"
+
+
+def launch(product: Product, cpu: CPU, threads: int) -> Launch:
+    product = blocking.arranged(product)
+    if way := dots.arranged(product, cpu):
+        return dots.launch(way, cpu, threads)
+    return blocking.streamed(product, cpu, threads)

@@ -1,0 +1,64 @@
+"""Walks a strided batch of any rank. Its sizes are always arguments, so one kernel serves every batch."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from ..codegen.builder import Function
+from ..codegen.kernel import Frame
+from ..codegen.values import WORD, Index, Value, minimum
+from .problem import Axis
+
+
+def batch_arguments(axes: tuple[Axis, ...]) -> tuple[int, ...]:
+    return (len(axes), *(word for axis in reversed(axes) for word in (axis.extent, *axis.strides)))
+
+
+class Blocks(NamedTuple):
+    """How many tasks one item's result is cut into, down and across."""
+
+    rows: Index
+    columns: Index
+
+
+class Worklist:
+    def __init__(self, f: Function, frame: Frame, arguments: Value, operands: int) -> None:
+        self._f, self._frame = f, frame
+        self._rank, self._axes = arguments.word(0), arguments + WORD
+        self._origins = [frame.operand(index) for index in range(operands)]
+        self.steps = [self._axes.word(1 + index) for index in range(operands)]  # along the innermost axis
+
+    def runs(self) -> Iterator[tuple[list[Value], Index]]:
+        """Where each item is one task: the addresses and length of each evenly spaced run of items."""
+        f, last, extent = self._f, self._frame.last, self._axes.word(0)
+        cursor = f.variable(self._frame.first)
+        for _ in f.repeat(lambda: cursor.get() < last):
+            item = cursor.get()
+            length = minimum(extent - item % extent, last - item)
+            yield self._locate(item), length
+            cursor.set(item + length)
+
+    def items(self) -> Iterator[list[Value]]:
+        for starts, length in self.runs():
+            for item in self._f.range(length):
+                yield [start + item * step for start, step in zip(starts, self.steps, strict=True)]
+
+    def tasks(self, blocks: Blocks) -> Iterator[tuple[list[Value], Index, Index]]:
+        """The addresses of each task's item, and the row and column of its block."""
+        if blocks == (1, 1):
+            yield from ((addresses, 0, 0) for addresses in self.items())
+            return
+        f = self._f
+        for task in f.range(self._frame.first, self._frame.last):
+            column = f.value(task) // blocks.rows
+            yield self._locate(column // blocks.columns), f.value(task) % blocks.rows, column % blocks.columns
+
+    def _locate(self, item: Value) -> list[Value]:
+        f = self._f
+        rest, addresses = f.variable(item), [f.variable(origin) for origin in self._origins]
+        for position in f.range(self._rank):
+            axis = self._axes + position * (1 + len(addresses)) * WORD
+            index = rest.get() % axis.word(0)
+            rest.set(rest.get() // axis.word(0))
+            for operand, address in enumerate(addresses):
+                address.set(address.get() + index * axis.word(1 + operand))
+        return [address.get() for address in addresses]

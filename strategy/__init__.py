@@ -1,0 +1,1 @@
+"""The table of implementations, the choice among them, and its explanation."""

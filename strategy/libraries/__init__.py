@@ -1,0 +1,1 @@
+"""Outside libraries: how each is found and called, and its rows."""

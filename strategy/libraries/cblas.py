@@ -1,0 +1,76 @@
+"""Any CBLAS, through plain GEMM in a native loop. NumPy's own comes first."""
+
+import ctypes
+import os
+from collections.abc import Iterator
+from typing import Any
+
+from ...core.errors import UnavailableError
+from ...core.target import Target
+from ...schedules.problem import Product
+from ..row import LIBRARY as PRIORITY
+from ..row import Row
+from . import gemm
+from .library import Binding, Library
+
+# How builds spell their routines, and how wide their integers are sure to be.
+_SPELLINGS = (
+    ("scipy_cblas_{}64_", 64),
+    ("cblas_{}64_", 64),
+    ("cblas_{}_64", 64),
+    ("scipy_cblas_{}", 32),
+    ("cblas_{}", 32),
+)
+_SYSTEM = (
+    "libopenblas.so.0",
+    "libblis.so.4",
+    "libcblas.so.3",
+    "libblas.so.3",
+    "/System/Library/Frameworks/Accelerate.framework/Accelerate",
+)
+_TITLES = {"openblas": "OpenBLAS", "blis": "BLIS", "mkl": "MKL", "flexiblas": "FlexiBLAS"}
+
+
+def _in_process() -> list[dict[str, Any]]:
+    import threadpoolctl  # slow to import, and needed only here
+
+    return list(threadpoolctl.ThreadpoolController().select(user_api="blas").info())
+
+
+def _places() -> Iterator[str]:
+    yield from sorted((found["filepath"] for found in _in_process()), key=lambda path: "numpy" not in path)
+    yield from _SYSTEM
+
+
+def _bind(path: str, handle: ctypes.CDLL) -> Binding:
+    for spelling, bits in _SPELLINGS:
+        symbols = {f"{letter}gemm": spelling.format(f"{letter}gemm") for letter in gemm.LETTERS.values()}
+        if all(hasattr(handle, symbol) for symbol in symbols.values()):
+            return Binding(path, _title(path), symbols, bits, handle)
+    raise UnavailableError(f"{path}: no cblas_sgemm, cblas_dgemm, cblas_cgemm and cblas_zgemm")
+
+
+def _title(path: str) -> str:
+    for found in _in_process():
+        if found["filepath"] == os.path.realpath(path):
+            return f"{_TITLES.get(found['internal_api'], 'CBLAS')} {found['version'] or ''}".strip()
+    return os.path.basename(path)
+
+
+LIBRARY = Library("cblas", "Install one, such as OpenBLAS with `apt install libopenblas0`", _places, _bind)
+
+
+def _summary(product: Product, target: Target) -> str:
+    binding, routine = LIBRARY.if_open(), gemm.routine(product.dtype)
+    return f"{binding.symbols[routine]}, {binding.title}" if binding else f"cblas_{routine}"
+
+
+ROWS = (
+    Row(
+        "batch_matmul.cblas",
+        PRIORITY,
+        lambda product, _: gemm.rejects(product, LIBRARY.if_open()),
+        _summary,
+        lambda product, target, _: gemm.launch(product, target.cpu, LIBRARY.open(), batched=False),
+    ),
+)

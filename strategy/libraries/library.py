@@ -1,0 +1,62 @@
+"""Finding and opening an outside library."""
+
+import ctypes
+import os
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+
+from ...codegen import machine
+from ...core.errors import UnavailableError
+
+
+@dataclass(frozen=True)
+class Binding:
+    """An open library."""
+
+    path: str
+    title: str  # with its version
+    symbols: Mapping[str, str]  # what it calls each routine that we use
+    integer_bits: int
+    handle: ctypes.CDLL
+
+    def address(self, routine: str) -> int:
+        return ctypes.cast(self.handle[self.symbols[routine]], ctypes.c_void_p).value or 0
+
+
+@dataclass
+class Library:
+    name: str
+    remedy: str  # how to install it
+    places: Callable[[], Iterable[str]]  # where it may be, best first
+    bind: Callable[[str, ctypes.CDLL], Binding]  # raises UnavailableError if routines are missing
+    _open: dict[str, Binding] = field(default_factory=dict)
+
+    @property
+    def variable(self) -> str:
+        return f"STRATAGEMM_{self.name.upper()}_PATH"
+
+    def if_open(self) -> Binding | None:
+        return self._open.get(os.environ.get(self.variable, ""))
+
+    def open(self) -> Binding:
+        """The library that the user's variable names, or else the first that can be found."""
+        chosen = os.environ.get(self.variable, "")
+        with machine.lock:  # a child forked in the middle of this would inherit the loader's locks
+            if chosen not in self._open:
+                self._open[chosen] = self._search(chosen)
+        return self._open[chosen]
+
+    def _search(self, chosen: str) -> Binding:
+        failures = []
+        for path in [os.path.expanduser(chosen)] if chosen else self.places():
+            try:
+                # Symbols are taken from this handle alone: another BLAS may export the same names.
+                return self.bind(path, ctypes.CDLL(path, ctypes.RTLD_LOCAL))
+            except (OSError, UnavailableError) as error:
+                failures.append(str(error))
+        if chosen:
+            raise UnavailableError(f"{self.name} was not found at {self.variable}: {failures[0]}. {self.remedy}")
+        tried = "".join(f"\n  {failure}" for failure in failures)
+        raise UnavailableError(
+            f"{self.name} was not found. {self.remedy}, or set {self.variable} to its file. Tried:{tried}"
+        )

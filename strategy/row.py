@@ -1,0 +1,31 @@
+"""A row of the strategy table: one implementation of one op."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from ..codegen.kernel import Launch
+from ..core.target import Target
+
+LIBRARY, SPECIALISED, GENERAL = 30, 20, 10
+
+
+@dataclass(frozen=True)
+class Row:
+    """Its functions take the op's problem: a `Product` for `batch_matmul`, a `Copy` for `copy`."""
+
+    name: str  # op.provider[.variant]
+    priority: int
+    rejects: Callable[[Any, Target], str | None]  # why it cannot serve, if it cannot
+    summary: Callable[[Any, Target], str]  # what would run
+    launch: Callable[[Any, Target, int], Launch] | None  # given the thread count
+    function: Callable[..., object] | None = None  # in place of a launch, for a row written in Python
+    kind: str = "llvm"  # of target
+
+    @property
+    def op(self) -> str:
+        return self.name.split(".")[0]
+
+    @property
+    def provider(self) -> str:
+        return self.name.split(".")[1]

@@ -1,0 +1,64 @@
+"""Chooses a row for a node, and says why each of the others lost."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ..core.errors import SelectionError
+from ..core.target import LIBRARIES, Target
+from .explanation import Candidate
+from .row import Row
+
+
+def ranked(table: Sequence[Row], op: str, target: Target) -> list[Row]:
+    """The op's rows, best first: by priority, then by the order of `-libs`, then by the table's."""
+    libs = target.libs
+    rows = [row for row in table if row.op == op and row.kind == target.kind]
+    return sorted(rows, key=lambda row: (-row.priority, (*libs, row.provider).index(row.provider)))
+
+
+@dataclass(frozen=True)
+class Contest:
+    """The rows that compete for one node."""
+
+    node: str
+    problem: Any
+    rows: Sequence[Row]  # as `ranked` gives them
+    target: Target
+    forced: Row | None
+
+    def winner(self) -> Row:
+        for row in [self.forced] if self.forced else self.rows:
+            reason = self.rejection(row)
+            if reason is None:
+                return row
+            if self.forced:
+                raise SelectionError(f"{row.name} was forced for {self.node!r} and cannot serve it: {reason}")
+        raise SelectionError(f"no implementation can serve {self.node!r} on {self.target}")
+
+    def candidates(self) -> Iterator[Candidate]:
+        """The winner, then those that it outranked, then those that refused."""
+        winner = self.winner()
+        summary = winner.summary(self.problem, self.target)
+        yield Candidate(winner.name, winner.priority, "chosen", f"forced; {summary}" if self.forced else summary)
+        reasons = {row: self.rejection(row) for row in self.rows if row is not winner}
+        for row in (row for row, reason in reasons.items() if reason is None):
+            yield Candidate(row.name, row.priority, "outranked", self._defeat(row, winner))
+        for row, reason in reasons.items():
+            if reason is not None:
+                yield Candidate(row.name, row.priority, "rejected", reason)
+
+    def rejection(self, row: Row) -> str | None:
+        if row.provider in LIBRARIES[self.target.kind] and row.provider not in self.target.libs:
+            return f"{row.provider} is not in -libs"
+        reason = row.rejects(self.problem, self.target)
+        return str(reason) if reason else None
+
+    def _defeat(self, row: Row, winner: Row) -> str:
+        if self.forced:
+            return f"{winner.name} was forced"
+        if row.priority < winner.priority:
+            return "lower priority"
+        if winner.provider in self.target.libs and row.provider in self.target.libs:
+            return f"{winner.provider} comes first in -libs"
+        return f"same priority, and {winner.name} ranks first"
