@@ -14,6 +14,9 @@ from ..core.cpus import CPU, GENERIC
 
 VERSION = ".".join(map(str, llvm.llvm_version_info))
 
+# Branching to a 32-bit division triples the blocks that LLVM must compile, round code that is never hot.
+_TUNING = {"x86_64": ["-idivq-to-divl"], "aarch64": []}
+
 # A fork waits for this lock, so that no child inherits LLVM in the middle of a job.
 lock = threading.RLock()
 os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock._at_fork_reinit)
@@ -84,7 +87,7 @@ def _target_machine(cpu: CPU, opt_level: int) -> Any:
     _initialise()
     return llvm.Target.from_triple(cpu.triple).create_target_machine(
         cpu=GENERIC[cpu.architecture],
-        features=",".join(f"+{feature}" for feature in cpu.features),
+        features=",".join([*(f"+{feature}" for feature in cpu.features), *_TUNING[cpu.architecture]]),
         opt=opt_level,
         reloc="pic",
         codemodel="small",

@@ -125,6 +125,10 @@ class Value:
         """An entry of the table of 64-bit words that this points to."""
         return (self + index * WORD).load(type)
 
+    def opaque(self) -> "Value":
+        """The same value, hidden from LLVM, so that it keeps a loop's addressing as it is written."""
+        return self.function.emit(self.type, f'call {self.type} asm "", "=r,0"({self}) memory(none) willreturn')
+
     def prefetch(self) -> None:
         """Start fetching this address. It need not be valid."""
         self.function.do(f"call void @llvm.prefetch.p0({self}, i32 0, i32 3, i32 1)")

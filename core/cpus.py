@@ -101,6 +101,11 @@ class CPU:
     def fuses_multiply_add(self) -> bool:
         return "fma" in self.features or "neon" in self.features
 
+    @property
+    def stalls_on_large_tiles(self) -> bool:
+        """Whether storing ten or more running sums at once stalls the pipeline, as measured on Zen 3."""
+        return self.name in ("znver2", "znver3")
+
     def switched(self, feature: str, on: bool) -> "CPU":
         """This CPU with a feature and all that it needs, or without it and all that needs it."""
         architecture = self.architecture

@@ -33,7 +33,8 @@ _new_function = python_api("PyCFunction_NewEx", ctypes.py_object, ctypes.c_void_
 class Runtime:
     def __init__(self) -> None:
         cpu = cpus.host()
-        code = machine.LoadedCode(loader.object_code(("runtime", capi.LAYOUT), _ir, cpu, OPT), cpu)
+        # Optimising would double a first compile's wait to save 30 ns a call.
+        code = machine.LoadedCode(loader.object_code(("runtime", capi.LAYOUT), _ir, cpu, opt_level=0), cpu)
         capi.fill(code.address(capi.TABLE))
         self.worker = code.address(pool.WORKER)
         self.pool = (ctypes.c_int64 * (pool.POOL_BYTES // 8)).from_address(code.address(pool.POOL))
@@ -46,7 +47,7 @@ class Runtime:
         function: Callable[..., Any] = _new_function(ctypes.addressof(self._method), hooks, None)
         return function
 
-import os; OPT=int(os.environ.get("RT",0))
+
 loaded: Runtime | None = None
 
 

@@ -8,7 +8,8 @@ from ..codegen.kernel import Frame, Kernel, Launch
 from ..codegen.values import Index, Value, minimum
 from ..codegen.vectors import Vectors
 from ..core.cpus import CPU
-from .blocking import MIN_TASK_CYCLES, cycles, ladder
+from .blocking import MIN_TASK_CYCLES, cycles
+from .shapes import ladder
 from .matrix import Matrix, either, load_row, pack, padded_row, spans, store_row
 from .numbers import Layout, assemble, late, separate
 from .problem import Product

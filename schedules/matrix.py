@@ -9,6 +9,8 @@ from ..codegen.values import Index, Value, choose, equal, minimum, select
 from ..codegen.vectors import Vectors, join, resize
 from ..core.dtypes import DType
 
+MAX_STRIP_VECTORS = 8
+
 
 class Matrix(NamedTuple):
     address: Value
@@ -57,10 +59,11 @@ def padded_row(size: int) -> int:
     return (-(-size // CACHE_LINE) | 1) * CACHE_LINE
 
 
-def spans(f: Function, extent: Index, step: int) -> Iterator[tuple[Index, Index]]:
+def spans(f: Function, extent: Index, step: int, unroll: int = 1) -> Iterator[tuple[Index, Index]]:
     """Cuts an extent into a loop of whole steps and a rest. Yields each start and length."""
     rest = extent % step if step > 1 else 0
-    for start in f.range(0, extent - rest, step):
+    whole = extent - rest
+    for start in range(0, whole, step) if isinstance(whole, int) and whole <= unroll * step else f.range(0, whole, step):
         yield start, step
     for _ in f.when(rest > 0):
         yield extent - rest, rest
@@ -99,17 +102,19 @@ def pack(f: Function, vectors: Vectors, source: Matrix, target: Matrix, rows: In
     for case in f.cases(source.by_rows, source.T.by_rows):
         if case == 0:
             for row in f.range(rows):
-                for column, count in spans(f, columns, width):
+                for column, count in spans(f, columns, width, unroll=MAX_STRIP_VECTORS):
                     vector = vectors.load(source.known_by_rows().element(row, column), source.dtype, count)
                     target.element(row, column).store(vector)
         elif case == 1:
             by_columns, rest = source.T.known_by_rows().T, rows % granule
-            for column in f.range(0, columns, width):
-                whole = isinstance(columns, int) and columns % width == 0
-                count = width if whole else minimum(columns - column, width)
+            # A strip is done in one pass, so that each of its cache lines is written once.
+            strip = columns if isinstance(columns, int) and columns <= MAX_STRIP_VECTORS * width else width
+            for start in f.range(0, columns, strip):
                 for row in f.range(0, rows - rest, granule):
-                    for i, vector in enumerate(load_transposing(vectors, by_columns.at(row, column), granule, count)):
-                        target.element(row + i, column).store(vector)
+                    for column in (start + offset for offset in range(0, strip, width)):
+                        count = minimum(columns - column, width)
+                        for i, vector in enumerate(load_transposing(vectors, by_columns.at(row, column), granule, count)):
+                            target.element(row + i, column).store(vector)
             write(f, vectors.narrowed(1), source.at(rows - rest, 0), target.at(rows - rest, 0), rest, columns, 0)
         else:
             write(f, vectors.narrowed(1), source, target, rows, columns, 0)

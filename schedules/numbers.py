@@ -20,7 +20,7 @@ class Late(int):
 
 
 def late(number: int, unless: bool = False) -> int:
-    return int(number) if unless else Late(number)
+    return number if unless else Late(number)
 
 
 def separate(numbers: Numbers) -> tuple[Numbers, tuple[int, ...]]:

@@ -4,8 +4,10 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, TypeAlias
 
 from ..codegen.builder import Function, Variable
+from ..codegen.kernel import CACHE_LINE
 from ..codegen.values import Index, Value, maximum, minimum
 from ..codegen.vectors import Vectors
+from .matrix import Matrix
 
 Tile: TypeAlias = list[list[Value]]
 
@@ -81,11 +83,47 @@ class Accumulators:
                 variable.set(vector)
 
 
-def unrolled(f: Function, extent: Index, unroll: int) -> Iterator[list[Index]]:
-    """Loops over an extent, yielding the positions that each pass handles."""
-    whole = extent - extent % unroll if unroll > 1 else extent
-    for start in f.range(0, whole, unroll):
-        yield [start + step for step in range(unroll)]
-    if unroll > 1:
-        for position in f.range(whole, extent):
-            yield [position]
+def multiply_panels(
+    f: Function,
+    vectors: Vectors,
+    a: Matrix,
+    b: Matrix,
+    height: int,
+    loads: Sequence[tuple[int, int]],
+    depth: Index,
+    unroll: int,
+    ahead: Index,
+) -> Accumulators:
+    """The inner loop: `height` rows of A times the vectors of B that start at and span `loads`."""
+    assert isinstance(a.column_stride, int)
+    totals, step_bytes = Accumulators(f, zeros(f, vectors, height, len(loads))), a.column_stride
+    # Left to itself, LLVM recomputes these addresses in every pass. One offset serves all the rows.
+    rows = [a.element(row, 0) for row in range(height)]
+    if isinstance(a.row_stride, Value):
+        rows = [address.opaque() for address in rows]
+    offset, cursor = f.variable(0), f.variable(b.address)
+
+    def advance(steps: int) -> None:
+        tile, here = totals.get(), b._replace(address=cursor.get())
+        starts = [address + offset.get() for address in rows]
+        for step in range(steps):
+            right = [vectors.load(here.element(0, column), b.dtype, count) for column, count in loads]
+            if isinstance(ahead, Value) or ahead:
+                for line in range(0, sum(count for _, count in loads) * b.dtype.itemsize, CACHE_LINE):
+                    (here.address + ahead + line).prefetch()
+            left = [start + step * step_bytes for start in starts]
+            tile = multiply_step(vectors, tile, lambda row, part, left=left: vectors.broadcast(left[row], part), right)
+            here = here.at(1, 0)
+        totals.set(tile)
+        offset.set((offset.get() + steps * step_bytes).opaque())
+        cursor.set(here.address.opaque())
+
+    whole = depth - depth % unroll if unroll > 1 else depth
+    for steps, start, stop in ((unroll, 0, whole), (1, whole, depth))[: 1 + (unroll > 1)]:
+        if isinstance(start, int) and isinstance(stop, int) and stop - start <= unroll:
+            advance(stop - start)
+            continue
+        end = stop * step_bytes
+        for _ in f.repeat(lambda end=end: offset.get().compare("ne", end), first=start < stop):
+            advance(steps)
+    return totals
