@@ -14,7 +14,7 @@ from ..core.target import Target
 from ..runtime import loader, program, threads, workspace
 from ..runtime.callbacks import PythonKernel, Strided
 from ..runtime.program import Header, Place, Program, Step
-from ..schedules.blocking import cycles
+from ..schedules.sharing import cycles
 from ..schedules.problem import Product
 from .memory import arena_offsets
 from .planner import Job, Plan, Planner

@@ -8,7 +8,7 @@ from ..codegen.kernel import Frame, Kernel, Launch
 from ..codegen.values import Index, Value, minimum
 from ..codegen.vectors import Vectors
 from ..core.cpus import CPU
-from .blocking import MIN_TASK_CYCLES, cycles
+from .sharing import MIN_TASK_CYCLES, column_blocks, cycles
 from .shapes import ladder
 from .matrix import Matrix, either, load_row, pack, padded_row, spans, store_row
 from .numbers import Layout, assemble, late, separate
@@ -54,10 +54,9 @@ def launch(product: Product, cpu: CPU, threads: int) -> Launch:
     kc = min(k, DEPTH_BYTES // size)
     mr = min(3, (cpu.vector_registers - TILE_COLUMNS - vectors.spare_registers) // TILE_COLUMNS)
     pack_a = not product.a.by_rows or product.a.dtype != product.dtype
-    item_cycles = cycles(product, cpu) / product.batch
-    splits = item_cycles >= 2 * MIN_TASK_CYCLES
-    wanted = min(-(-4 * threads // product.batch), item_cycles // MIN_TASK_CYCLES, n // TILE_COLUMNS)
-    blocks = max(1, int(wanted)) if threads > 1 else 1
+    whole = exact and cycles(product, cpu) < 2 * MIN_TASK_CYCLES * product.batch  # never cut
+    # Each block reads its own stretch of B from end to end, so more of them cost nothing.
+    blocks = column_blocks(product, cpu, 4 * threads if threads > 1 else 1, 1, n // TILE_COLUMNS)
     schedule = Schedule(
         m=late(m, exact),
         k=late(k, exact),
@@ -67,7 +66,7 @@ def launch(product: Product, cpu: CPU, threads: int) -> Launch:
         rows=ladder(m, range(mr, 0, -1), exact),
         columns=ladder(n, range(TILE_COLUMNS, 0, -1) if exact else (TILE_COLUMNS, 1), exact),
         kc=late(kc, exact),
-        blocks=Blocks(1, late(blocks, exact and not splits)),
+        blocks=Blocks(1, late(blocks, whole)),
         pack_a=late(pack_a, exact),
         a_panel_stride=late(padded_row(kc * size), exact),
     )

@@ -110,6 +110,12 @@ def pack(f: Function, vectors: Vectors, source: Matrix, target: Matrix, rows: In
             # A strip is done in one pass, so that each of its cache lines is written once.
             strip = columns if isinstance(columns, int) and columns <= MAX_STRIP_VECTORS * width else width
             for start in f.range(0, columns, strip):
+                import os
+                if "TP" in os.environ and not isinstance(columns, int):
+                  for _ in f.when(rows * source.dtype.itemsize <= 512):
+                    for line in f.range(0, rows * source.dtype.itemsize + CACHE_LINE - 1, CACHE_LINE):
+                        for column in range(width):
+                            (source.element(0, start + int(os.environ["TP"]) + column) + line).prefetch()
                 for row in f.range(0, rows - rest, granule):
                     for column in (start + offset for offset in range(0, strip, width)):
                         count = minimum(columns - column, width)

@@ -105,6 +105,15 @@ class Product:
         operands = self.b.T, self.a.T, self.c.T
         return Product(self.n, self.m, self.k, *operands, axes, self.batch_fixed, (second, first, result))
 
+    def oriented(self) -> "Product":
+        """This or its transpose, whichever has rows of C that suit vectors."""
+        tall = self.c.by_columns and self.m > 1 and (self.n == 1 or not self.c.by_rows)
+        return self.transposed() if tall else self
+
+    def arranged(self) -> "Product":
+        """Oriented, and folded on whichever side can be."""
+        return self.folded().oriented().folded().oriented()
+
     def folded(self) -> "Product":
         """The same job as fewer, taller products, where items share B and their rows follow on."""
         *outer, (extent, (a_step, b_step, c_step)) = self.axes

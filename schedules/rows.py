@@ -7,7 +7,7 @@ from .problem import Product
 
 
 def rejects(product: Product, cpu: CPU) -> str | None:
-    product = blocking.arranged(product)
+    product = product.arranged()
     if dots.arranged(product, cpu) or blocking.streams(product, cpu):
         return None
     if min(product.m, product.n) > dots.MAX_ROWS:
@@ -16,7 +16,7 @@ def rejects(product: Product, cpu: CPU) -> str | None:
 
 
 def launch(product: Product, cpu: CPU, threads: int) -> Launch:
-    product = blocking.arranged(product)
+    product = product.arranged()
     if way := dots.arranged(product, cpu):
         return dots.launch(way, cpu, threads)
     return blocking.streamed(product, cpu, threads)

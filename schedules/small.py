@@ -8,7 +8,7 @@ from ..codegen.kernel import Frame, Kernel, Launch
 from ..codegen.values import Value
 from ..codegen.vectors import Vectors
 from ..core.cpus import CPU
-from .blocking import cycles, oriented
+from .sharing import cycles
 from .matrix import Matrix, load_row, load_transposing, store_row
 from .numbers import Layout
 from .problem import Product
@@ -27,14 +27,14 @@ def rejects(product: Product, cpu: CPU) -> str | None:
         return "the matrices' sizes are not fixed"
     if product.converts:
         return "the operands need converting"
-    product = oriented(product)
+    product = product.oriented()
     vectors = Vectors.widest(cpu, product.dtype)
     steps = product.m * product.k * len(pieces(product.n, vectors.width)) * vectors.parts
     return f"{steps} vector operations are too many to unroll" if steps > MAX_STEPS else None
 
 
 def launch(product: Product, cpu: CPU, threads: int) -> Launch:
-    product = oriented(product)
+    product = product.oriented()
     layouts = (Layout.of(operand, fixed=True) for operand in (product.a, product.b, product.c))
     kernel = Small(product.m, product.n, product.k, *layouts)
     return Launch(kernel, product.order, batch_arguments(product.axes), product.batch, cycles(product, cpu))

@@ -26,11 +26,19 @@ def tile_count(runs: Sequence[Run]) -> Index:
 def each_tile(f: Function, runs: Sequence[Run], first: Index, last: Index) -> Iterator[tuple[Index, Index, int]]:
     """The number, position and size of each tile from `first` up to `last`."""
     before: Index = 0
-    position: Index = 0
+    start: Index = 0
     for size, tiles in runs:
         for tile in f.range(maximum(first, before), minimum(last, before + tiles)):
-            yield tile, position + (tile - before) * size, size
-        before, position = before + tiles, position + tiles * size
+            yield tile, start + (tile - before) * size, size
+        before, start = before + tiles, start + tiles * size
+
+
+def position(runs: Sequence[Run], tile: Index) -> Index:
+    """Where a tile starts."""
+    start: Index = 0
+    for size, tiles in runs:
+        start, tile = start + minimum(tile, tiles) * size, maximum(tile - tiles, 0)
+    return start
 
 
 def share(runs: Sequence[Run], block: Index, blocks: Index) -> tuple[Index, Index]:

@@ -18,11 +18,9 @@ from ..codegen.values import Index, Value, minimum, select
 from ..codegen.vectors import Vectors
 from .matrix import Matrix, either, pack, write
 from .numbers import Layout, assemble
-from .tile import Accumulators, Run, each_tile, even_depth, multiply_panels, pieces, share
+from .tile import Accumulators, Run, each_tile, even_depth, multiply_panels, pieces, position, share
 from .worklist import Blocks, Worklist
 
-import os
-K = lambda name, default: float(os.environ.get(name, default))
 PACKED_ROWS = 48  # of A at once, so that packing a transposed A uses whole cache lines
 SWEEP_ROWS = 8  # of a row-major B are packed across all strips at once: few streams to read, long runs to write
 
@@ -45,6 +43,8 @@ class Schedule(NamedTuple):
     strip_bytes: Index  # from one packed strip of B to the next
     a_panel: Index  # where packed A starts in the scratch, after packed B
     a_panel_stride: Index
+    c_panel: Index | None  # where sums gather in the scratch, if they are too many passes for C itself
+    c_panel_stride: Index
     next_b_bytes: Index  # of the next item's B that each tile prefetches
     far_c: bool  # C is unlikely to be in a near cache
     b_ahead: Index  # how far ahead of a streamed B the inner loop prefetches
@@ -82,6 +82,10 @@ class Task:
         f, s = self.f, self.s
         first, last = share(s.columns, column_block, s.blocks.columns)
         row_tiles = share(s.rows, row_block, s.blocks.rows)
+        left = position(s.columns, first)
+        sums = self.c
+        if s.c_panel is not None:
+            sums = Matrix.dense(self.scratch + s.c_panel, self.dtype, s.c_panel_stride).at(0, 0 - left)
         for start in f.range(0, s.k, s.kc):
             depth, a, b = even_depth(s.k, s.kc, start), self.a.at(0, start), self.b.at(start, 0)
             self._pack_b(b, depth, first, last)
@@ -89,12 +93,15 @@ class Task:
             for _, row, height in each_tile(f, s.rows, *row_tiles):
                 panel = self._a_panel(a, row, height, depth)
                 for strip, column, size in each_tile(f, s.columns, first, last):
-                    width, c = self._width(column, size), self.c.at(row, column)
+                    width, c = self._width(column, size), sums.at(row, column)
                     packed = (s.pack_b > 0) | (width < size)
                     strip_of_b = either(packed, self._strip(strip - first, size), b.at(0, column))
                     self._prefetch(c, height, size)
                     totals = self._multiply(panel, strip_of_b, height, size, depth)
-                    self._store(totals, c, size, width, add=start)
+                    self._store(totals, c, size, width if s.c_panel is None else size, add=start)
+        if s.c_panel is not None:
+            columns = minimum(position(s.columns, last), s.n) - left
+            write(f, self.vectors, sums.at(0, left), self.c.at(0, left), s.m, columns, 0)
 
     def _width(self, column: Index, size: int) -> Index:
         return minimum(size, self.s.n - column) if self.ragged else size
@@ -150,7 +157,7 @@ class Task:
         loads = [(column, s.width if s.pack_b is True else count) for column, count in pieces(size, s.width)]
         # Unrolling the tiles at the edges would cost more in compiling than it saves.
         common = size == s.columns[0].size and (height == s.rows[0].size or isinstance(s.m, int))
-        unroll = s.unroll if common else min(s.unroll, int(K("EU", 2)))
+        unroll = s.unroll if common else min(s.unroll, 2)
         return multiply_panels(self.f, self.vectors, a, b, height, loads, depth, unroll, s.b_ahead)
 
     def _store(self, totals: Accumulators, c: Matrix, size: int, width: Index, add: Index) -> None:

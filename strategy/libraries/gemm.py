@@ -9,7 +9,7 @@ from ...codegen.values import I32, I64, PTR, VOID, WORD, Index, Type, Value, sel
 from ...codegen.vectors import Vectors, lane_type
 from ...core.cpus import CPU
 from ...core.dtypes import DType
-from ...schedules.blocking import cycles, oriented
+from ...schedules.sharing import cycles
 from ...schedules.matrix import Matrix, pack, padded_row, write
 from ...schedules.numbers import Layout, assemble, late, separate
 from ...schedules.problem import Operand, Product
@@ -63,7 +63,7 @@ class Call(NamedTuple):
 def launch(
     product: Product, cpu: CPU, binding: Binding, batched: bool, thread_control: tuple[int, ...] = ()
 ) -> Launch:
-    product = oriented(product)
+    product = product.oriented()
     m, n, k, dtype = product.m, product.n, product.k, product.dtype
     arguments, scratch_bytes, whole_runs = [], 0, batched
     shapes = ((product.a, m, k), (product.b, k, n), (product.c, m, n))

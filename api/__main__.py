@@ -1,0 +1,3 @@
+from stratagemm.frontends.cli import main
+
+main()

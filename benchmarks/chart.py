@@ -1,0 +1,26 @@
+"""Draws each case's ratio as a bar that starts from 1."""
+
+from matplotlib.figure import Figure
+
+COLOURS = {"small": "#1f77b4", "medium": "#e08214", "large": "#4d9221"}
+
+
+def draw(ratios, peers, path):
+    figure = Figure(figsize=(8, 1.2 + 0.21 * len(ratios)), layout="constrained")
+    axes = figure.subplots()
+    for suite, colour in COLOURS.items():
+        rows = [(row, ratio) for row, (case, ratio) in enumerate(ratios.items()) if case.suite == suite]
+        if rows:
+            positions, values = zip(*rows, strict=True)
+            bars = axes.barh(positions, [value - 1 for value in values], left=1, color=colour, label=suite)
+            axes.bar_label(bars, [f"{value:.2f}x" for value in values], padding=3, fontsize=8)
+    axes.set_yticks(range(len(ratios)), map(str, ratios), fontsize=8)
+    axes.set_ylim(len(ratios) - 0.4, -0.6)
+    axes.set_xscale("log")
+    axes.set_xticks((1, 2, 5, 10, 20), ("1x", "2x", "5x", "10x", "20x"))
+    axes.set_xlim(min(0.85, 0.8 * min(ratios.values())), 1.3 * max(ratios.values()))
+    axes.minorticks_off()
+    axes.axvline(1, color="black", linewidth=0.8)
+    axes.set_title(f"Speed against the fastest of {', '.join(peers)}", fontsize=10)
+    axes.legend(loc="lower right")
+    figure.savefig(path, dpi=110)

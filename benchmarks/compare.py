@@ -1,0 +1,118 @@
+"""Times stratagemm beside its peers, each in a process of its own, and prints a table of ratios."""
+
+import argparse
+import json
+import math
+import os
+import statistics
+import subprocess
+import sys
+from collections import defaultdict
+from pathlib import Path
+
+import cases
+import contenders
+import numpy as np
+from rich.console import Console
+from rich.progress import Progress
+from rich.table import Table
+
+import stratagemm as sg
+from stratagemm.frontends import timing
+
+EVERYONE = {**contenders.OURS, **contenders.PEERS}
+THREAD_VARIABLES = ("STRATAGEMM_NUM_THREADS", "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
+
+
+def work(name, threads, chosen):
+    """In the contender's process: prints a line for each case, after checking its result."""
+    for case in chosen:
+        a, b = case.operands()
+        call = EVERYONE[name](case, a, b, np.empty((case.batch, case.m, case.n), case.dtype), threads)
+        if call:
+            check(name, case, np.asarray(call()), *case.views(a, b))
+        print(json.dumps(call and timing.seconds(call)), flush=True)
+
+
+def check(name, case, result, a, b):
+    """Against a random vector, by einsum, which wakes no BLAS threads to disturb the timing."""
+    probe = np.random.default_rng(1).standard_normal(case.n)
+    expected = np.einsum("bmk,bk->bm", a, np.einsum("bkn,n->bk", b, probe))
+    error = np.abs(np.einsum("bmn,n->bm", result, probe) - expected).max() / np.abs(expected).max()
+    if not error < 200 * np.finfo(case.dtype).eps:
+        sys.exit(f"{name} is wrong on {case}: relative error {error:.1e}")
+
+
+def race(chosen, names, threads, rounds):
+    """Each contender's best time for each case."""
+    environment = os.environ | dict.fromkeys(THREAD_VARIABLES, str(threads))
+    times = defaultdict(dict)
+    with Progress(console=Console(stderr=True), transient=True, auto_refresh=False) as progress:
+        bar = progress.add_task("", total=rounds * len(names) * len(chosen))
+        for name in names * rounds:
+            command = [sys.executable, __file__, "--worker", json.dumps([name, threads, chosen])]
+            with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True) as worker:
+                for case, line in zip(chosen, worker.stdout, strict=False):
+                    if seconds := json.loads(line):
+                        times[case][name] = min(seconds, times[case].get(name, math.inf))
+                    progress.update(bar, advance=1, description=name, refresh=True)
+            if worker.returncode:
+                sys.exit(f"{name} failed. `make bench` installs every peer, and --peers leaves some out")
+    return times
+
+
+def ratio(row, ours):
+    return min(seconds for name, seconds in row.items() if name in contenders.PEERS) / row[ours]
+
+
+def report(times, names):
+    ours = [name for name in names if name in contenders.OURS]
+    table = Table("case", "fastest peer", box=None)
+    for heading in ("its us", *(f"{name} {what}" for name in ours for what in ("us", "ratio")), "GFLOP/s"):
+        table.add_column(heading, justify="right")
+    for case, row in times.items():
+        peer = min((name for name in row if name in contenders.PEERS), key=row.get)
+        figures = (text for name in ours for text in (f"{row[name] * 1e6:,.1f}", f"{ratio(row, name):.2f}"))
+        table.add_row(str(case), peer, f"{row[peer] * 1e6:,.1f}", *figures, f"{case.flops / row[ours[0]] / 1e9:.0f}")
+    Console(width=None if sys.stdout.isatty() else 160).print(table)
+    for suite in dict.fromkeys(case.suite for case in times):
+        for name in ours:
+            ratios = [ratio(row, name) for case, row in times.items() if case.suite == suite]
+            print(f"{suite}, {name}: geometric mean {statistics.geometric_mean(ratios):.2f}x, worst {min(ratios):.2f}x")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--suite", action="append", choices=cases.SUITES, help="all three if none is given")
+    parser.add_argument("--seed", type=int, help="draw fresh cases in place of the fixed ones")
+    parser.add_argument("--count", type=int, default=12, help="how many to draw for each suite")
+    parser.add_argument("--ours", nargs="+", choices=contenders.OURS, default=["compiled", "arrays"])
+    parser.add_argument("--peers", nargs="+", choices=contenders.PEERS, default=list(contenders.PEERS))
+    parser.add_argument("--threads", type=int, default=sg.get_num_threads())
+    parser.add_argument("--rounds", type=int, default=2)
+    parser.add_argument("--chart", type=Path, help="draw the ratios in this .svg or .png file")
+    parser.add_argument("--worker", help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if options.worker:
+        name, threads, chosen = json.loads(options.worker)
+        if hasattr(os, "sched_setaffinity"):  # JAX has no other thread setting
+            os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:threads])
+        work(name, threads, [cases.Case(*case) for case in chosen])
+        return
+    chosen = [
+        case
+        for suite in options.suite or cases.SUITES
+        for case in (cases.fixed(suite) if options.seed is None else cases.drawn(suite, options.seed, options.count))
+    ]
+    names = options.ours + options.peers
+    times = race(chosen, names, options.threads, options.rounds)
+    times = {case: row for case, row in times.items() if row.keys() & contenders.PEERS}
+    report(times, names)
+    if options.chart:
+        import chart
+
+        chart.draw({case: ratio(row, options.ours[0]) for case, row in times.items()}, options.peers, options.chart)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,95 @@
+"""Each contender turns a case and its operands into a call that gives the product, or None if it cannot.
+
+Outputs are allocated beforehand wherever the contender allows it.
+"""
+
+import ctypes
+from functools import partial
+
+import numpy as np
+
+
+def compiled(case, a, b, out, threads, target="llvm"):
+    import stratagemm as sg
+
+    graph = sg.Graph()
+    x, y = graph.input("a", a.shape, a.dtype), graph.input("b", b.shape, b.dtype)
+    graph.output("c", sg.matmul(*case.views(x, y)))
+    module = sg.compile(graph, target)
+    return lambda: module(a, b, out=out)
+
+
+def arrays(case, a, b, out, threads):
+    import stratagemm as sg
+
+    a, b = case.views(a, b)
+    return lambda: sg.matmul(a, b, out=out)
+
+
+def numpy(case, a, b, out, threads):
+    a, b = case.views(a, b)
+    return lambda: np.matmul(a, b, out=out)
+
+
+def torch(case, a, b, out, threads):
+    import torch
+
+    torch.set_num_threads(threads)
+    (a, b), out = case.views(torch.from_numpy(a), torch.from_numpy(b)), torch.from_numpy(out)
+    return lambda: torch.bmm(a, b, out=out)
+
+
+def jax(case, a, b, out, threads):
+    import jax
+
+    jax.config.update("jax_enable_x64", True)
+    jax.config.update("jax_cpu_enable_async_dispatch", False)
+    product, a, b = jax.jit(lambda x, y: jax.numpy.matmul(*case.views(x, y))), jax.device_put(a), jax.device_put(b)
+    return lambda: product(a, b).block_until_ready()
+
+
+def onnxruntime(case, a, b, out, threads):
+    import onnxruntime
+    from onnx import helper
+
+    if a.dtype.kind == "c":
+        return None
+    nodes = [helper.make_node("Transpose", [name], [name.upper()], perm=[0, 2, 1]) for name in case.transposed]
+    nodes.append(helper.make_node("MatMul", [n.upper() if n in case.transposed else n for n in "ab"], ["c"]))
+    element = helper.np_dtype_to_tensor_dtype(a.dtype)
+    *inputs, output = (helper.make_tensor_value_info(n, element, x.shape) for n, x in zip("abc", (a, b, out), strict=True))
+    graph = helper.make_graph(nodes, "product", inputs, [output])
+    model = helper.make_model(graph, ir_version=10, opset_imports=[helper.make_opsetid("", 21)])
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = threads
+    session = onnxruntime.InferenceSession(model.SerializeToString(), options)
+    binding = session.io_binding()
+    binding.bind_cpu_input("a", a)
+    binding.bind_cpu_input("b", b)
+    binding.bind_output("c", "cpu", 0, out.dtype.type, out.shape, out.ctypes.data)
+    return lambda: session.run_with_iobinding(binding) or out
+
+
+def mkl(case, a, b, out, threads):
+    """The strided batch routine, called directly."""
+    from stratagemm.strategy.libraries import gemm, mkl
+
+    binding, whole = mkl.LIBRARY.open(), ctypes.c_int64
+    function = binding.handle[binding.symbols[gemm.routine(a.dtype)]]
+    function.restype = None
+
+    def factor(value):
+        real = np.ctypeslib.as_ctypes_type(a.real.dtype)
+        return (real * 2)(value, 0) if a.dtype.kind == "c" else real(value)
+
+    def stack(x):
+        return ctypes.c_void_p(x.ctypes.data), whole(x.shape[2]), whole(x[0].size)
+
+    flags = (gemm.TRANSPOSE if name in case.transposed else gemm.NO_TRANSPOSE for name in "ab")
+    sizes = map(whole, (case.m, case.n, case.k))
+    arguments = (gemm.ROW_MAJOR, *flags, *sizes, factor(1), *stack(a), *stack(b), factor(0), *stack(out), whole(case.batch))
+    return lambda: function(*arguments) or out
+
+
+OURS = {"compiled": compiled, "arrays": arrays, "libs-mkl": partial(compiled, target="llvm -libs=mkl")}
+PEERS = {"numpy": numpy, "torch": torch, "jax": jax, "onnxruntime": onnxruntime, "mkl": mkl}

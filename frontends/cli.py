@@ -1,0 +1,122 @@
+"""The `stratagemm` command."""
+
+import json
+import re
+import sys
+import warnings
+from dataclasses import asdict
+from typing import Annotated, Any
+
+import numpy as np
+import typer
+from rich.console import Console
+from rich.table import Table
+from threadpoolctl import threadpool_limits
+
+from ..core.dtypes import Array
+from ..core.errors import Error, ShapeError
+from ..core.sizes import Shape
+from ..graph import ops
+from ..graph.ir import Graph
+from . import doctor as checkup
+from . import operators
+from .bench import time_product
+from .settings import set_num_threads
+
+app = typer.Typer(
+    help="A tensor compiler for batched matrix products.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+
+First = Annotated[str, typer.Argument(help="The first operand's shape: 12x128x64, or batch,128,64.")]
+Second = Annotated[str, typer.Argument(help="The second operand's shape.")]
+DTypeName = Annotated[str, typer.Option(help="float32, float64, complex64, complex128, int32 or int64.")]
+TargetText = Annotated[str, typer.Option(help='Such as "llvm -libs=mkl,cblas".')]
+TransposeA = Annotated[bool, typer.Option("--transpose-a", help="Swap the first operand's last two axes.")]
+TransposeB = Annotated[bool, typer.Option("--transpose-b", help="Swap the second operand's last two axes.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+
+@app.command()
+def doctor(as_json: AsJson = False) -> None:
+    """Show the CPU, the threads, the cache, and which libraries were found."""
+    found = checkup.report()
+    print(json.dumps(found, indent=2) if as_json else checkup.describe(found))
+
+
+@app.command()
+def explain(
+    a: First,
+    b: Second,
+    dtype: DTypeName = "float32",
+    target: TargetText = "llvm",
+    transpose_a: TransposeA = False,
+    transpose_b: TransposeB = False,
+    as_json: AsJson = False,
+) -> None:
+    """Show which implementation would serve A @ B, and why. Compiles nothing."""
+    explanation = operators.explain(_graph(a, b, dtype, transpose_a, transpose_b), target=target)
+    print(json.dumps(explanation.to_dict(), indent=2) if as_json else explanation)
+
+
+@app.command()
+def bench(
+    a: First,
+    b: Second,
+    dtype: DTypeName = "float32",
+    target: TargetText = "llvm",
+    transpose_a: TransposeA = False,
+    transpose_b: TransposeB = False,
+    threads: Annotated[int | None, typer.Option(help="For every implementation, NumPy's included.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Check and time every implementation that accepts A @ B, beside NumPy."""
+
+    def reference(x: Array, y: Array, out: Any = None) -> Array:
+        result: Array = np.matmul(x.mT if transpose_a else x, y.mT if transpose_b else y, out=out)
+        return result
+
+    set_num_threads(threads)
+    graph, timings = _graph(a, b, dtype, transpose_a, transpose_b), []
+    # The spinner's own thread would disturb the timing if it redrew often.
+    with Console(stderr=True).status("Timing", refresh_per_second=2) as status, threadpool_limits(threads, "blas"):
+        for timing in time_product(graph, target, reference):
+            timings.append(timing)
+            status.update(f"Timed {timing.implementation}")
+    if as_json:
+        print(json.dumps([asdict(timing) for timing in timings], indent=2))
+        return
+    table = Table("implementation", box=None)
+    for heading in ("microseconds", "GFLOP/s", "against NumPy"):
+        table.add_column(heading, justify="right")
+    for timing in timings:
+        figures = f"{timing.seconds * 1e6:,.2f}", f"{timing.gflops:.1f}", f"{timings[-1].seconds / timing.seconds:.2f}x"
+        table.add_row(f"{'*' if timing.chosen else ' '} {timing.implementation}", *figures)
+    Console().print(table)
+
+
+def parse_shape(text: str) -> Shape:
+    inner = text.strip().strip("[]()")
+    # Between commas a name may contain an x.
+    pieces = inner.removesuffix(",").split(",") if "," in inner else re.split("[xX*\u00d7]", inner)
+    sizes = [piece.strip() for piece in pieces]
+    if not all(re.fullmatch(r"[0-9]{1,18}|[^\W\d]\w*", size) for size in sizes):
+        raise ShapeError(f"cannot read the shape {text!r}. Write it as 12x128x64 or batch,128,64")
+    return tuple(int(size) if size.isdecimal() else size for size in sizes)
+
+
+def _graph(a: str, b: str, dtype: str, transpose_a: bool, transpose_b: bool) -> Graph:
+    graph = Graph()
+    x, y = (graph.input(name, parse_shape(text), dtype.lower()) for name, text in (("a", a), ("b", b)))
+    graph.output("product", ops.matmul(x.mT if transpose_a else x, y.mT if transpose_b else y))
+    return graph
+
+
+def main() -> None:
+    warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"
+    try:
+        app()
+    except Error as error:
+        sys.exit(f"error: {error}")

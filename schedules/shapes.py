@@ -1,0 +1,102 @@
+"""Chooses the shapes of register tiles."""
+
+import functools
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from ..codegen.vectors import Vectors
+from ..core.cpus import CPU
+from .matrix import MAX_STRIP_VECTORS
+from .numbers import late
+from .tile import Run
+
+LATENCY = 4  # cycles from one multiply-add to the next on the same sum
+PORTS = 2  # vector multiply-adds, and vector loads, that start in each cycle
+MAX_HEIGHT = 12
+
+
+class Tiling(NamedTuple):
+    rows: tuple[Run, ...]
+    columns: tuple[Run, ...]
+
+
+def ceil_div(dividend: int, divisor: int) -> int:
+    return -(-dividend // divisor)
+
+
+def ladder(extent: int, sizes: Iterable[int], fixed: bool) -> tuple[Run, ...]:
+    """Takes as many tiles of each size as fit. For a late extent, every size needs its code."""
+    runs = []
+    for size in sizes:
+        tiles, extent = divmod(extent, size)
+        if tiles or not fixed:
+            runs.append(Run(size, late(tiles, fixed)))
+    return tuple(runs)
+
+
+def general_width(cpu: CPU) -> int:
+    """Vectors across the tile for large or unknown sizes."""
+    return cpu.vector_registers // 8
+
+
+def general(vectors: Vectors, m: int, n: int, m_fixed: bool, n_fixed: bool, flat: bool) -> Tiling:
+    """Tiles that suit any size. Six rows at most leave registers for their addresses; `flat` ones have two."""
+    across = max(general_width(vectors.cpu), 4 * flat)
+    if n_fixed:
+        across = min(across, ceil_div(n, vectors.width))
+    mr, nr = min(2 if flat else 6, _tallest(vectors, across)), across * vectors.width
+    rows = ladder(m, sorted({min(height, mr) for height in (6, 4, 2, 1)}, reverse=True), m_fixed)
+    if n_fixed:
+        return Tiling(rows, ladder(n, (nr, n % nr or nr), True))
+    narrow = 0 < n % nr <= nr // 2
+    return Tiling(rows, (Run(nr, late(ceil_div(n, nr) - narrow)), Run(nr // 2, late(narrow))))
+
+
+@functools.lru_cache(maxsize=1024)
+def fitted(vectors: Vectors, m: int, n: int, depth: int, b_load_cost: float) -> Tiling:
+    """The tiles that cover one exact shape in the fewest estimated cycles."""
+
+    def cycles(tiling: Tiling) -> float:
+        return sum(
+            int(tiles) * int(strips) * _tile_cycles(vectors, height, ceil_div(size, vectors.width), depth, b_load_cost)
+            for height, tiles in tiling.rows
+            for size, strips in tiling.columns
+        )
+
+    return min(_tilings(vectors, m, n), key=cycles)
+
+
+def _tilings(vectors: Vectors, m: int, n: int) -> Iterator[Tiling]:
+    for across in range(1, min(MAX_STRIP_VECTORS, ceil_div(n, vectors.width)) + 1):
+        nr = across * vectors.width
+        strips, rest = divmod(n, nr)
+        choices = [(Run(nr, strips), Run(rest, rest > 0))]
+        if strips and rest:  # a narrow last strip waits on its few sums, so it may join the one before
+            choices.append((Run(nr, strips - 1), Run(nr + rest, 1)))
+        for choice in choices:
+            columns = tuple(Run(size, int(tiles)) for size, tiles in choice if tiles)
+            widest = ceil_div(max(run.size for run in columns), vectors.width)
+            tallest = min(MAX_HEIGHT, _tallest(vectors, widest)) if widest <= MAX_STRIP_VECTORS else 0
+            counts = {count for height in range(1, tallest + 1) for count in (ceil_div(m, height), m // height)}
+            for tiles in sorted(count for count in counts if count and ceil_div(m, count) <= tallest):
+                yield Tiling(_balanced(m, tiles), columns)
+
+
+def _balanced(extent: int, tiles: int) -> tuple[Run, ...]:
+    """So many tiles, in two sizes that differ by one. The commoner size is first."""
+    size, larger = divmod(extent, tiles)
+    runs = (run for run in (Run(size + 1, larger), Run(size, tiles - larger)) if run.tiles)
+    return tuple(sorted(runs, key=lambda run: -int(run.tiles)))
+
+
+def _tallest(vectors: Vectors, across: int) -> int:
+    """The most rows that a tile of so many vectors can keep in registers, beside a row of B and one of A."""
+    free = vectors.cpu.vector_registers - 1 - vectors.spare_registers
+    return (free - across) // across
+
+
+def _tile_cycles(vectors: Vectors, height: int, across: int, depth: int, b_load_cost: float) -> float:
+    sums, loads = height * across, height + b_load_cost * across
+    step = max(sums / PORTS, loads / PORTS * 1.3, LATENCY) + 0.02 * loads
+    stall = 25 if vectors.cpu.stalls_on_large_tiles and sums >= 10 else 0
+    return depth * vectors.parts * step + 3 + stall

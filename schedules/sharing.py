@@ -1,0 +1,55 @@
+"""What a product costs, and how its items are cut into tasks so that threads end together."""
+
+import math
+
+from ..codegen.vectors import Vectors
+from ..core.cpus import CPU
+from .problem import Product
+from .shapes import PORTS, ceil_div
+from .worklist import Blocks
+
+MIN_TASK_CYCLES = 8000
+PLENTY = 16  # tasks for each thread, at which cutting items further gains nothing
+
+
+def cycles(product: Product, cpu: CPU) -> float:
+    """A rough cost on one core: the arithmetic, or the traffic from a near cache."""
+    arithmetic = product.multiply_adds / (Vectors.widest(cpu, product.dtype).type.lanes * PORTS)
+    return product.batch * (4 + max(arithmetic, product.item_bytes / 24))
+
+
+def _most_tasks(product: Product, cpu: CPU) -> int:
+    return int(cycles(product, cpu) / product.batch // MIN_TASK_CYCLES)
+
+
+def column_blocks(product: Product, cpu: CPU, threads: int, least: int, most: int) -> int:
+    """For kernels bound by memory: as few blocks as share out evenly, since each cut shortens the reads."""
+    if product.batch * least >= PLENTY * threads:
+        return least
+    multiple = threads // math.gcd(threads, product.batch)
+    return max(least, min(ceil_div(least, multiple) * multiple, most, _most_tasks(product, cpu)))
+
+
+def grid(product: Product, cpu: CPU, threads: int, least: int, tiles: Blocks, packs: bool) -> Blocks:
+    """For kernels bound by arithmetic: blocks down and across, with at least `least` across."""
+    most_tasks, row_tiles, strips = _most_tasks(product, cpu), int(tiles.rows), int(tiles.columns)
+    if threads == 1 or most_tasks < 2 or product.batch * least >= PLENTY * threads:
+        return Blocks(1, least)
+
+    def time(blocks: tuple[int, int]) -> float:
+        down, across = blocks
+        largest = ceil_div(row_tiles, down) / row_tiles * ceil_div(strips, across) / strips
+        share = (largest + 1 / (down * across)) / 2
+        # Each task reads its own rows of A and packs its own columns of B.
+        overhead = 1 + 2 * across / product.n + (6 if packs else 1) * down / product.m
+        # Cores differ in speed, so a little of a task is lost at the end even when the count is even.
+        return (ceil_div(product.batch * down * across, threads) + 0.05) * share * overhead
+
+    counts = {count * factor for count in (1, 2, 3, 4, 6, 8, 16) for factor in (1, threads)}
+    options = [
+        (down, across)
+        for down in sorted(counts)
+        for across in sorted({least, ceil_div(least, threads) * threads, *counts})
+        if down <= row_tiles and least <= across <= strips and down * across <= max(most_tasks, least)
+    ]
+    return Blocks(*min(options, key=time))
