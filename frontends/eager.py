@@ -40,7 +40,7 @@ _entry = functools.lru_cache(maxsize=256)(_new_entry)
 def explain(op: Op, target: TargetLike, options: tuple[Any, ...], operands: Sequence[Any], out: Any) -> Explanation:
     inputs = [arrays.plain(arrays.view(operand, f"input {name!r}")) for name, operand in zip(_OPERANDS, operands, strict=True)]
     outputs = None if out is None else [arrays.writable_view(out, "out")]
-    return explaining.explain_arrays(_planner(op, Target.parse(target), options, inputs, outputs), _situation(inputs, outputs, False))
+    return explaining.explain_arrays(_planner(op, Target.parse(target), options, inputs, outputs), _situation(inputs, outputs))
 
 
 class OpDispatcher(Dispatcher):
@@ -50,7 +50,7 @@ class OpDispatcher(Dispatcher):
         if missing := target.cpu.missing_here():
             raise UnavailableError(f"code for `{target}` cannot run here: {missing}")
         super().__init__(_OPERANDS, 1)
-        self._op, self._target, self._options, self._linker = op, target, options, Linker(target)
+        self._op, self._target, self._options, self._linker = op, target, options, Linker(target, scalars=True)
 
     def check(self, inputs: Sequence[Array], outputs: Sequence[Array] | None) -> Planner:
         return _planner(self._op, self._target, self._options, inputs, outputs)
@@ -58,9 +58,9 @@ class OpDispatcher(Dispatcher):
     def build(self, inputs: Sequence[Array], outputs: Sequence[Array] | None, hot: bool) -> Program:
         planner = self.check(inputs, outputs)
         explaining.open_libraries(planner)
-        plan = planner.plan(_situation(inputs, outputs, hot))
+        plan, program = self._linker.link(planner, _situation(inputs, outputs), hot)
         explaining.warn_of_unused_libraries(planner, plan, stacklevel=4)
-        return self._linker.link(planner, plan, keep=not hot, scalars=True)
+        return program
 
 
 def _planner(
@@ -74,5 +74,5 @@ def _planner(
     return planner
 
 
-def _situation(inputs: Sequence[Array], outputs: Sequence[Array] | None, hot: bool) -> Situation:
-    return Situation({}, Known.SIZES if hot else Known.NOTHING, [array.strides for array in (*inputs, *(outputs or ()))])
+def _situation(inputs: Sequence[Array], outputs: Sequence[Array] | None) -> Situation:
+    return Situation({}, Known.NOTHING, [array.strides for array in (*inputs, *(outputs or ()))])

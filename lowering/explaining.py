@@ -8,7 +8,7 @@ from ..core.errors import ArgumentError, SelectionError, UnusedLibraryWarning, u
 from ..core.sizes import as_size
 from ..strategy import table
 from ..strategy.explanation import Decision, Explanation
-from .linker import calls_until_hot
+from .heat import calls_until_hot
 from .planner import Known, Plan, Planner, Situation
 
 TYPICAL_SIZE = 128
@@ -25,8 +25,7 @@ def likely_situations(planner: Planner, given: Mapping[str, int]) -> Iterator[Si
     for small in ones:
         situation = Situation({**{name: 1 if name in small else TYPICAL_SIZE for name in free}, **given}, Known.GRAPH)
         try:
-            for job in planner.plan(situation).jobs:
-                job.contest.winner()
+            planner.plan(situation)
         except SelectionError as error:
             failures.append(error)
         else:
@@ -45,7 +44,7 @@ def explain_sizes(planner: Planner, sizes: Mapping[str, int]) -> Explanation:
         notes.append(f"This assumes {', '.join(assumed)}. Pass other sizes to explain() by name.")
     if calls := calls_until_hot(plan):
         later = _chosen(planner.plan(replace(situation, known=Known.SIZES)))
-        notes.append(f"After {calls} calls with the same sizes, {later} takes over, compiled for them.")
+        notes.append(f"From call {calls} with these sizes, {later} takes over, compiled for them.")
     return _explanation(planner, plan, notes)
 
 
@@ -54,8 +53,8 @@ def explain_arrays(planner: Planner, situation: Situation) -> Explanation:
     plan = planner.plan(situation)
     if not (calls := calls_until_hot(plan)):
         return _explanation(planner, plan, [])
-    note = f"The first {calls} calls with this shape use {_chosen(plan)}, compiled once for any size."
-    return _explanation(planner, planner.plan(replace(situation, known=Known.SIZES)), [note])
+    notes = [f"Before call {calls} with this shape, {_chosen(plan)} serves it, compiled once for any size."]
+    return _explanation(planner, planner.plan(replace(situation, known=Known.SIZES)), notes * (calls > 1))
 
 
 def open_libraries(planner: Planner) -> None:
@@ -78,12 +77,12 @@ def warn_of_unused_libraries(planner: Planner, plan: Plan, stacklevel: int) -> N
 
 
 def _chosen(plan: Plan) -> str:
-    return ", ".join(dict.fromkeys(job.contest.winner().name for job in plan.jobs))
+    return ", ".join(dict.fromkeys(job.contest.winner.name for job in plan.jobs))
 
 
 def _explanation(planner: Planner, plan: Plan, notes: list[str]) -> Explanation:
     decisions = [
-        Decision(job.contest.node, job.op, job.signature, job.contest.winner().name, list(job.contest.candidates()))
+        Decision(job.contest.node, job.op, job.signature, job.contest.winner.name, list(job.contest.candidates()))
         for job in plan.jobs
     ]
     return Explanation(str(planner.target), decisions, notes)

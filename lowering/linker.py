@@ -3,10 +3,11 @@
 import functools
 import math
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 
 import numpy as np
 
-from ..codegen.kernel import Kernel, Launch
+from ..codegen.kernel import Kernel
 from ..core.dtypes import DType
 from ..core.errors import OutOfMemoryError
 from ..core.sizes import show
@@ -14,18 +15,13 @@ from ..core.target import Target
 from ..runtime import loader, program, threads, workspace
 from ..runtime.callbacks import PythonKernel, Strided
 from ..runtime.program import Header, Place, Program, Step
-from ..schedules.sharing import cycles
-from ..schedules.problem import Product
+from ..strategy.row import InPython
+from .heat import Heat
 from .memory import arena_offsets
-from .planner import Job, Plan, Planner
+from .planner import Job, Known, Plan, Planner, Situation
 from .tensors import Storage, Tensor
 
-# Kernels for an exact shape take about 40 ms to compile, and are worth it only for small items.
-# A call that would gain gets them once it has run for about half as long.
-_HOT_CYCLES = 60_000_000
-_SMALL_ITEM_CYCLES = 100_000
-_CALL_CYCLES, _ANY_SIZE_ITEM_CYCLES = 2000, 150
-_LEAST_CALLS = 8
+_MOST_KEPT = 512
 _CHECKED_BYTES = 2**26  # an output this large goes through Python, to report a failure as ours
 
 
@@ -36,85 +32,65 @@ def thread_count(target: Target) -> int:
 def working_jobs(planner: Planner, plan: Plan) -> Iterator[Job]:
     """The plan's jobs with empty shapes settled, so that no kernel or library ever sees one."""
     for job in plan.jobs:
-        job.contest.winner()  # a forced row must accept the node even so
         *operands, result = job.tensors
         if 0 in result.shape:
             continue
         if 0 in operands[0].shape:  # a sum of no terms
-            zero = Tensor(Storage(constant=np.zeros((), result.dtype)), result.dtype, (), (), ())
+            zero = Tensor(Storage(constant=np.zeros((), result.dtype)), result.dtype, (), (), (), ())
             job = planner.copy(job.contest.node, zero.broadcast(result.shape, 0), result)
         yield job
 
 
 def kernels(planner: Planner, plan: Plan) -> Iterator[Kernel]:
     for job in working_jobs(planner, plan):
-        if launch := job.contest.winner().launch:
+        if not isinstance(launch := job.contest.winner.runs, InPython):
             yield launch(job.contest.problem, planner.target, 1).kernel
 
 
-def calls_until_hot(plan: Plan) -> int:
-    """After how many calls exact kernels would pay; 0 if they never would."""
-    gaining, total = 0.0, float(_CALL_CYCLES)
-    for job in plan.jobs:
-        product = job.contest.problem
-        if isinstance(product, Product):
-            cost = cycles(product, job.contest.target.cpu)
-            with_overhead = cost + product.batch * _ANY_SIZE_ITEM_CYCLES
-            total += with_overhead
-            generated = job.contest.winner().provider == "llvm"
-            if generated and not product.exact and _gains(product, cost):
-                gaining += with_overhead + _CALL_CYCLES
-    return max(_LEAST_CALLS, int(_HOT_CYCLES / total)) if gaining > total / 2 else 0
-
-
-def _gains(product: Product, cost: float) -> bool:
-    narrow = min(product.n, product.k) < 64
-    return product.multiply_adds > 0 and (cost < _SMALL_ITEM_CYCLES * product.batch or narrow)
-
-
 class Linker:
-    def __init__(self, target: Target) -> None:
-        self._target = target
-        self._arena = workspace.Workspace()
+    """`scalars` makes a result of rank 0 a NumPy scalar, as `np.matmul` does."""
+
+    def __init__(self, target: Target, scalars: bool = False) -> None:
+        self._target, self._scalars = target, scalars
+        self._arena, self._heat = workspace.Workspace(), Heat()
         self._kept: dict[Kernel, loader.LoadedKernel] = {}
 
-    def keep(self, kernel: Kernel) -> loader.LoadedKernel:
-        """Loads a kernel for as long as this linker lives."""
-        if kernel not in self._kept:
-            self._kept[kernel] = loader.load(kernel, self._target.cpu, self._target.opt_level)
-        return self._kept[kernel]
+    def load(self, kernel: Kernel) -> loader.LoadedKernel:
+        """The latest kernels stay loaded even while no program uses them."""
+        loaded = self._kept.get(kernel) or loader.load(kernel, self._target.cpu, self._target.opt_level)
+        if len(self._kept) >= _MOST_KEPT:
+            self._kept.clear()
+        self._kept[kernel] = loaded
+        return loaded
 
-    def link(self, planner: Planner, plan: Plan, keep: bool, scalars: bool = False) -> Program:
-        """Unless `keep` is set, new kernels go with the program. `scalars` unwraps a result of rank 0."""
-        target, most_threads = self._target, thread_count(self._target)
-        jobs = list(working_jobs(planner, plan))
+    def link(self, planner: Planner, situation: Situation, hot: bool) -> tuple[Plan, Program]:
+        plan = planner.plan(situation)
+        calls = self._heat.calls_left(plan, exhausted=hot)
+        if calls is None:
+            plan = planner.plan(replace(situation, known=Known.SIZES))
+        jobs, most_threads = list(working_jobs(planner, plan)), thread_count(self._target)
         offsets, arena_bytes = arena_offsets(jobs)
         space = self._arena if arena_bytes else workspace.shared
-        steps, codes = [], []
-        for job in jobs:
-            row, code = job.contest.winner(), None
-            places = tuple(_place(tensor.storage, offsets) for tensor in job.tensors)
-            if row.launch:
-                launch = row.launch(job.contest.problem, target, most_threads)
-                code = self.keep(launch.kernel) if keep else loader.load(launch.kernel, target.cpu, target.opt_level)
-                steps.append(Step(code.address, places, launch))
-            else:
-                layouts = [Strided(tensor.dtype, tensor.shape, tensor.strides) for tensor in job.tensors]
-                code = PythonKernel(row.function, layouts, space)
-                steps.append(Step(code.address, places, None))
-            codes.append(code)
+        steps = [self._step(job, offsets, most_threads, space) for job in jobs]
         reaches = [program.reach(array.shape, array.strides, array.dtype.itemsize) for array in plan.arrays]
-        words = program.encode(steps, reaches, arena_bytes, most_threads, calls_until_hot(plan))
+        words = program.encode(steps, reaches, arena_bytes, most_threads, calls or 0)
         outputs = plan.arrays[len(planner.inputs) :]
-        constants = [tensor.storage.constant for job in jobs for tensor in job.tensors]
-        return Program(
+        return plan, Program(
             words=words,
             allocate=_allocator(outputs),
             workspace=space,
             grow=functools.partial(space.grow, int(words[Header.WORKSPACE_BYTES])),
-            gives_scalar=(scalars and not outputs[0].shape) or None,
-            keeps=(codes, constants),
+            gives_scalar=(self._scalars and not outputs[0].shape) or None,
+            keeps=([step.code for step in steps], [tensor.storage.constant for job in jobs for tensor in job.tensors]),
         )
+
+    def _step(self, job: Job, offsets: dict[Storage, int], most_threads: int, space: workspace.Workspace) -> Step:
+        row, places = job.contest.winner, tuple(_place(tensor.storage, offsets) for tensor in job.tensors)
+        if not isinstance(row.runs, InPython):
+            launch = row.runs(job.contest.problem, self._target, most_threads)
+            return Step(self.load(launch.kernel), places, launch)
+        layouts = [Strided(tensor.dtype, tensor.shape, tensor.strides) for tensor in job.tensors]
+        return Step(PythonKernel(row.runs.function, layouts, space), places, None)
 
 
 def _place(storage: Storage, offsets: dict[Storage, int]) -> Place:

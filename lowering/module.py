@@ -46,7 +46,7 @@ class Module:
             return
         dispatcher = GraphDispatcher(planner)
         for kernel in self._kernels:
-            dispatcher.linker.keep(kernel)
+            dispatcher.linker.load(kernel)
         self.__call__ = dispatcher.new_entry()
 
     @property
@@ -83,10 +83,9 @@ class GraphDispatcher(Dispatcher):
 
     def build(self, inputs: Sequence[Array], outputs: Sequence[Array] | None, hot: bool) -> Program:
         # A forced row may need exact strides, and must not wait for them.
-        known = Known.SIZES if hot else Known.STRIDES if self._planner.forced else Known.GRAPH
+        known = Known.STRIDES if self._planner.forced else Known.GRAPH
         strides = [array.strides for array in (*inputs, *(outputs or ()))]
-        plan = self._planner.plan(Situation(self.check(inputs, outputs), known, strides))
-        return self.linker.link(self._planner, plan, keep=known == Known.GRAPH)
+        return self.linker.link(self._planner, Situation(self.check(inputs, outputs), known, strides), hot)[1]
 
 
 def bind_sizes(planner: Planner, inputs: Sequence[Array], outputs: Sequence[Array] | None) -> dict[str, int]:

@@ -12,7 +12,7 @@ from ..core.sizes import as_shape, dense_strides, resolve, show
 from ..core.target import Target
 from ..graph import ops
 from ..graph.ir import Graph, Value
-from ..schedules.problem import Copy, Product
+from ..schedules.problem import Copy, Fixed, Product
 from ..strategy import selection, table
 from ..strategy.row import Row
 from .tensors import Storage, Tensor, batch_axes
@@ -111,8 +111,8 @@ class Planner:
             for tensor, flag in zip((a, b), flags, strict=True)
         )
         (m, k), n = a.shape[-2:], c.shape[-1]
-        batch_fixed = all(a.fixed + c.fixed)
-        problem = Product(m, n, k, a.matrix(), b.matrix(), c.matrix(), batch_axes((a, b, c)), batch_fixed)
+        fixed = Fixed(all(c.fixed_sizes[:-2]), *c.fixed_sizes[-2:], a.fixed_sizes[-1])
+        problem = Product(m, n, k, a.matrix(), b.matrix(), c.matrix(), batch_axes((a, b, c)), fixed)
         forced = self.forced.get(name) or self.forced.get(node.op)
         contest = selection.Contest(name, problem, self._rows[node.op], self.target, forced)
         return Job(node.op, f"{node.dtype} {ops.describe_product(*node.operands, *flags)}", (a, b, c), contest)
@@ -146,11 +146,11 @@ def _tensor(storage: Storage, value: Value, situation: Situation, given: Sequenc
     as_shape(shape, "a result")
     dense = dense_strides(shape, value.dtype.itemsize)
     strides = given[0] if given else dense
-    fixed = []
-    for axis, size in enumerate(shape):
-        if size > 1 and strides[axis] != dense[axis]:
-            needs = Known.STRIDES if isinstance(value.shape[axis], int) else Known.SIZES
-        else:  # a C-ordered axis's stride depends on every later size
-            needs = Known.GRAPH if all(isinstance(later, int) for later in value.shape[axis:]) else Known.SIZES
-        fixed.append(known >= needs)
-    return Tensor(storage, value.dtype, shape, strides, tuple(fixed))
+    sizes_need = [Known.GRAPH if isinstance(size, int) else Known.SIZES for size in value.shape]
+    # A C-ordered axis's stride depends on every later size.
+    strides_need = [
+        Known.STRIDES if size > 1 and stride != dense[axis] else max([Known.GRAPH, *sizes_need[axis + 1 :]])
+        for axis, (size, stride) in enumerate(zip(shape, strides, strict=True))
+    ]
+    fixed_sizes, fixed_strides = (tuple(known >= need for need in needs) for needs in (sizes_need, strides_need))
+    return Tensor(storage, value.dtype, shape, strides, fixed_sizes, fixed_strides)

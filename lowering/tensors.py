@@ -22,7 +22,9 @@ class Tensor:
     dtype: DType
     shape: tuple[int, ...]
     strides: tuple[int, ...]
-    fixed: tuple[bool, ...]  # for each axis, whether its size and stride are the same in every call
+    # For each axis, whether these are the same in every call.
+    fixed_sizes: tuple[bool, ...]
+    fixed_strides: tuple[bool, ...]
 
     def view(self, axes: Sequence[int | None]) -> "Tensor":
         """Axis i is this tensor's `axes[i]`, or a new one of length 1 for None."""
@@ -30,7 +32,8 @@ class Tensor:
             self,
             shape=tuple(1 if axis is None else self.shape[axis] for axis in axes),
             strides=tuple(0 if axis is None else self.strides[axis] for axis in axes),
-            fixed=tuple(axis is None or self.fixed[axis] for axis in axes),
+            fixed_sizes=tuple(axis is None or self.fixed_sizes[axis] for axis in axes),
+            fixed_strides=tuple(axis is None or self.fixed_strides[axis] for axis in axes),
         )
 
     def unview(self, axes: Sequence[int | None], rank: int) -> "Tensor":
@@ -51,7 +54,7 @@ class Tensor:
         return replace(tensor, shape=leading + tensor.shape[rank:], strides=(*strides, *tensor.strides[rank:]))
 
     def matrix(self) -> Operand:
-        return Operand.of(self.dtype, self.shape, self.strides, all(self.fixed[-2:]))
+        return Operand.of(self.dtype, self.shape, self.strides, all(self.fixed_strides[-2:]))
 
 
 def batch_axes(tensors: Sequence[Tensor]) -> tuple[Axis, ...]:

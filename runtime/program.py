@@ -10,7 +10,7 @@ import enum
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -39,9 +39,13 @@ class Place(NamedTuple):
     offset: int
 
 
+class Code(Protocol):
+    address: int
+
+
 @dataclass(frozen=True)
 class Step:
-    address: int  # of the kernel
+    code: Code
     places: tuple[Place, ...]
     launch: Launch | None  # None for a step written in Python
 
@@ -90,17 +94,20 @@ def aligned(size: int) -> int:
 
 
 def _encode_step(step: Step, most_threads: int) -> list[int]:
-    launch = step.launch or Launch(None, tuple(range(len(step.places))), (), 1, 0)
-    used = max(1, min(most_threads, launch.tasks, int(launch.cycles // CYCLES_PER_THREAD)))
-    chunks = max(used, min(used * CHUNKS_PER_THREAD, int(launch.cycles // CHUNK_CYCLES)))
-    places = [word for index in launch.order for word in step.places[index]]
+    launch = step.launch
+    order, arguments = (launch.order, launch.arguments) if launch else (range(len(step.places)), ())
+    tasks, cycles = (launch.tasks, launch.cycles) if launch else (1, 0)
+    calls_library = launch is not None and launch.calls_library
+    used = 1 if calls_library else max(1, min(most_threads, tasks, int(cycles // CYCLES_PER_THREAD)))
+    chunks = max(used, min(used * CHUNKS_PER_THREAD, int(cycles // CHUNK_CYCLES)))
+    places = [word for index in order for word in step.places[index]]
     fields = {
-        StepField.WORDS: StepField.PLACES + len(places) + len(launch.arguments),
-        StepField.KERNEL: step.address,
-        StepField.TASKS: launch.tasks,
-        StepField.CHUNK: max(1, launch.tasks // chunks),
-        StepField.THREADS: 1 if launch.calls_library else used,
-        StepField.CALLS_LIBRARY: launch.calls_library,
+        StepField.WORDS: StepField.PLACES + len(places) + len(arguments),
+        StepField.KERNEL: step.code.address,
+        StepField.TASKS: tasks,
+        StepField.CHUNK: max(1, tasks // chunks),
+        StepField.THREADS: used,
+        StepField.CALLS_LIBRARY: calls_library,
         StepField.ARGUMENTS: StepField.PLACES + len(places),
     }
-    return [*fields.values(), *places, *launch.arguments]
+    return [*fields.values(), *places, *arguments]

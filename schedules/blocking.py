@@ -14,17 +14,20 @@ from .matrix import padded_row
 from .numbers import Layout, late, separate
 from .problem import Product
 from .shapes import Tiling, ceil_div
-from .sharing import MIN_TASK_CYCLES, column_blocks, cycles, grid
+from .sharing import can_be_cut, column_blocks, cycles, grid
 from .tile import tile_count
-from .tiled import PACKED_ROWS, Schedule, Tiled
+from .tiled import Prefetching, Schedule, Scratch, Tiled
 from .worklist import Blocks, batch_arguments
 
 MIN_DEPTH, MAX_DEPTH = 128, 1024
 LEAST_STRIPS = 4  # that each read of a tile's rows of A is used for
 MODEST_ROWS = 32  # packing B costs about as much as multiplying six rows, so so few seldom repay it
 FEW_ROWS = 16
+TALL = 1024
+SHORT_PANEL_ROWS = 48  # enough for packing a transposed A to use whole cache lines
+TALL_PANEL_BYTES = 3 * 2**20
 STREAMS = 8  # rows of B read side by side: as many as the CPU prefetches, and as L1 has ways
-SHORT_ROW_BYTES = 2048  # too short for the CPU's own prefetching to get going
+SHORT_ROW_BYTES = 4096  # too short for the CPU's own prefetching to get going
 
 
 class Reading(enum.Enum):
@@ -35,15 +38,18 @@ class Reading(enum.Enum):
 
 def depth_block(product: Product, cpu: CPU) -> int:
     """`kc`: equal blocks, as long as lets a few strips of B share half of L2. Each block is a pass over C."""
-    # A is packed again for every block of columns, so then those must be wide.
-    strips = LEAST_STRIPS * (1 if product.a.by_rows and product.a.dtype == product.dtype else 4)
-    fitting = cpu.l2_bytes // 2 // (strips * shapes.general_width(cpu) * cpu.vector_bytes)
+    fitting = cpu.l2_bytes // 2 // (LEAST_STRIPS * shapes.general_width(cpu) * cpu.vector_bytes)
     blocks = ceil_div(product.k, min(MAX_DEPTH, max(MIN_DEPTH, fitting)))
     return product.k if blocks <= 1 else ceil_div(product.k, blocks * 8) * 8
 
 
 def _b_bytes(product: Product) -> int:
     return product.k * product.n * product.dtype.itemsize
+
+
+def is_tall(product: Product) -> bool:
+    """Long lists of short rows come in every length, and one kernel does as well for all."""
+    return product.m >= TALL and product.n * product.k <= TALL
 
 
 def _fits_l1(size: int, cpu: CPU) -> bool:
@@ -87,83 +93,121 @@ def streamed(product: Product, cpu: CPU, threads: int) -> Launch:
 
 
 def _launch(product: Product, cpu: CPU, threads: int, kc: int, reading: Reading) -> Launch:
-    m, n, k, a, b = product.m, product.n, product.k, product.a, product.b
-    exact, size = product.exact, product.dtype.itemsize
-    pack_b, streaming = reading is Reading.PACKED, reading is Reading.STREAMED
-    near = exact and 0 < abs(a.column_stride) * kc <= cpu.l1_bytes  # then any stride is as good as another
-    pack_a = a.dtype != product.dtype or not (a.by_rows or near)
-
-    vectors = Vectors.widest(cpu, product.dtype).narrowed(n if b.fixed else cpu.vector_bytes)
-    tiling = _tiling(product, vectors, kc, reading)
-    row_tiles, strips = int(tile_count(tiling.rows)), int(tile_count(tiling.columns))
-    widths = [ceil_div(run.size, vectors.width) * vectors.width * size for run in tiling.columns]
-    strip_bytes = padded_row(kc * widths[0])
-
-    if streaming:
-        least = ceil_div(strips, max(1, 2 * cpu.l1_bytes // (m * widths[0])))
-        blocks = Blocks(1, column_blocks(product, cpu, threads, least, strips))
-    else:
-        room = cpu.l2_bytes // (2 if pack_a else 4)
-        least = ceil_div(strips, max(LEAST_STRIPS, ceil_div(room, strip_bytes))) if pack_b else 1
-        blocks = grid(product, cpu, threads, least, Blocks(row_tiles, strips), pack_b)
-    whole = exact and least == 1 and cycles(product, cpu) < 2 * MIN_TASK_CYCLES * product.batch  # never cut
-
-    # The scratch holds packed B, then packed A, then a streamed product's sums. A ragged last strip is
-    # packed even when the others are not.
-    other_strips = ceil_div(strips, int(blocks.columns)) - 1
-    a_panel = pack_b * other_strips * strip_bytes + (pack_b or not b.fixed) * padded_row(kc * max(widths))
-    c_panel = a_panel + pack_a * min(m, PACKED_ROWS) * padded_row(kc * size)
-    c_panel_stride = streaming * padded_row(other_strips * widths[0] + max(widths))
-
-    dense_b = max(abs(b.row_stride) * k, abs(b.column_stride) * n) == _b_bytes(product)
-    fetches_next = dense_b and blocks == (1, 1) and _b_bytes(product) <= cpu.l2_bytes // 4 and not streaming
-    next_b_lines = fetches_next * ceil_div(_b_bytes(product), row_tiles * strips * ceil_div(k, kc) * CACHE_LINE)
-    b_ahead = kc * b.row_stride * (abs(b.row_stride) < SHORT_ROW_BYTES)
-
+    nest = Nest(product, cpu, threads, kc, reading)
+    scratch, scratch_bytes = nest.scratch()
+    fixed, b_fixed = product.layout_fixed, product.b_fixed
     schedule, arguments = separate(
         Schedule(
-            m=late(m, exact),
-            n=late(n, b.fixed),
-            k=late(k, b.fixed),
-            a=Layout.of(a, exact),
-            b=Layout.of(b, b.fixed),
-            c=Layout.of(product.c, exact),
-            width=vectors.width,
-            rows=tiling.rows,
-            columns=tiling.columns,
-            kc=late(kc, b.fixed),
-            unroll=_unroll(kc if b.fixed else None, vectors, tiling),
-            blocks=Blocks(*(late(int(count), whole) for count in blocks)),
-            pack_a=late(pack_a, exact),
-            pack_b=late(pack_b, b.fixed or streaming),
-            strip_bytes=late(pack_b * strip_bytes, b.fixed),
-            a_panel=late(a_panel, whole),
-            a_panel_stride=late(padded_row(kc * size), b.fixed),
-            c_panel=late(c_panel, whole) if streaming else None,
-            c_panel_stride=late(c_panel_stride, whole),
-            next_b_bytes=late(next_b_lines * CACHE_LINE, whole or streaming),
-            far_c=not streaming and (not exact or m * n * size > cpu.l2_bytes),
-            b_ahead=late(b_ahead, b.fixed) if streaming else 0,
+            m=late(product.m, nest.m_fixed),
+            n=late(product.n, b_fixed),
+            k=late(product.k, b_fixed),
+            a=Layout.of(product.a, fixed),
+            b=Layout.of(product.b, b_fixed),
+            c=Layout.of(product.c, fixed),
+            width=nest.vectors.width,
+            rows=nest.tiling.rows,
+            columns=nest.tiling.columns,
+            kc=late(kc, b_fixed),
+            unroll=_unroll(kc if b_fixed else None, nest.vectors, nest.tiling),
+            blocks=Blocks(late(nest.down, nest.whole), late(nest.across, nest.whole)),
+            panel_tiles=late(nest.panel, nest.whole) if nest.panelled else None,
+            group_strips=late(nest.group, nest.whole) if nest.panelled else None,
+            pack_a=late(nest.pack_a, fixed),
+            pack_b=late(nest.pack_b, b_fixed or nest.streaming),
+            scratch=scratch,
+            prefetching=nest.prefetching(),
         )
     )
-    return Launch(
-        Tiled(schedule),
-        product.order,
-        arguments + batch_arguments(product.axes),
-        tasks=product.batch * int(blocks.rows) * int(blocks.columns),
-        cycles=cycles(product, cpu),
-        scratch_bytes=c_panel + m * c_panel_stride,
-    )
+    tasks, arguments = product.batch * nest.down * nest.across, arguments + batch_arguments(product.axes)
+    return Launch(Tiled(schedule), product.order, arguments, tasks, cycles(product, cpu), scratch_bytes)
+
+
+class Nest:
+    """How one product is cut up, from tasks down to tiles."""
+
+    def __init__(self, product: Product, cpu: CPU, threads: int, kc: int, reading: Reading) -> None:
+        self.product, self.cpu, self.kc = product, cpu, kc
+        a, size = product.a, product.dtype.itemsize
+        self.m_fixed = product.exact and not is_tall(product)
+        near = product.layout_fixed and 0 < abs(a.column_stride) * kc <= cpu.l1_bytes  # then any stride will do
+        self.pack_a = a.dtype != product.dtype or not (a.by_rows or near)
+        self.pack_b, self.streaming = reading is Reading.PACKED, reading is Reading.STREAMED
+
+        vectors = Vectors.widest(cpu, product.dtype)
+        self.vectors = vectors = vectors.narrowed(product.n) if product.b_fixed else vectors
+        self.tiling = tiling = _tiling(product, vectors, kc, reading)
+        self.row_tiles, self.strips = int(tile_count(tiling.rows)), int(tile_count(tiling.columns))
+        self.tallest = max(run.size for run in tiling.rows)
+        widths = [ceil_div(run.size, vectors.width) * vectors.width * size for run in tiling.columns]
+        self.strip_width, self.widest = widths[0], max(widths)  # in bytes
+
+        # So many strips of packed B, or of a streamed product's sums, stay in a near cache.
+        if self.streaming:
+            room = max(1, 2 * cpu.l1_bytes // (product.m * self.strip_width))
+            least = ceil_div(self.strips, room)
+            self.down, self.across = 1, column_blocks(product, cpu, threads, least, self.strips)
+        else:
+            room = max(LEAST_STRIPS, cpu.l2_bytes // 4 // (kc * self.strip_width)) if self.pack_b else self.strips
+            least = 1 if self.pack_a else ceil_div(self.strips, room)  # wide tasks pack A less often
+            tiles = Blocks(self.row_tiles, self.strips)
+            self.down, self.across = grid(product, cpu, threads, least, tiles, self.pack_a, self.pack_b)
+        # An item that no thread count would cut has all of this built in.
+        self.whole = self.m_fixed and self.strips <= room and not can_be_cut(product, cpu)
+
+        task_tiles, task_strips = ceil_div(self.row_tiles, self.down), ceil_div(self.strips, self.across)
+        self.group = _even_part(task_strips, room)
+        # Unless B is one group, it is packed again for each panel, so then panels are tall.
+        rows = SHORT_PANEL_ROWS if self.group == task_strips else TALL_PANEL_BYTES // (kc * size)
+        several = self.pack_a and (product.m > SHORT_PANEL_ROWS or self.strips > room or not self.m_fixed)
+        self.panelled = not self.streaming and (several or not product.layout_fixed)
+        self.panel = _even_part(task_tiles, rows // self.tallest) if several else task_tiles
+
+    def scratch(self) -> tuple[Scratch, int]:
+        """Its layout and its size."""
+        b_fixed, others = self.product.b_fixed, self.group - 1
+        strip_bytes = self.pack_b * padded_row(self.kc * self.strip_width)
+        # A ragged last strip is packed even when the others are not.
+        a_panel = others * strip_bytes + (self.pack_b or not b_fixed) * padded_row(self.kc * self.widest)
+        a_stride = padded_row(self.kc * self.product.dtype.itemsize)
+        c_panel = a_panel + self.pack_a * self.panel * self.tallest * a_stride
+        c_stride = self.streaming * padded_row(others * self.strip_width + self.widest)
+        layout = Scratch(
+            strip_bytes=late(strip_bytes, b_fixed),
+            a_panel=late(a_panel, self.whole),
+            a_stride=late(a_stride, b_fixed),
+            c_panel=late(c_panel, self.whole) if self.streaming else None,
+            c_stride=late(c_stride, self.whole),
+        )
+        return layout, c_panel + self.product.m * c_stride
+
+    def prefetching(self) -> Prefetching:
+        product, b, size = self.product, self.product.b, _b_bytes(self.product)
+        if self.streaming:
+            short = self.group * self.strip_width * self.vectors.parts < SHORT_ROW_BYTES
+            return Prefetching(0, False, late(short * self.kc * b.row_stride, self.whole))
+        dense = max(abs(b.row_stride) * product.k, abs(b.column_stride) * product.n) == size
+        fetches = dense and self.down * self.across == 1 and size <= self.cpu.l2_bytes // 4
+        lines = ceil_div(size, self.row_tiles * self.strips * ceil_div(product.k, self.kc) * CACHE_LINE)
+        short_tiles = product.b_fixed and product.k < 64
+        near_c = self.m_fixed and product.m * product.n * product.dtype.itemsize <= self.cpu.l2_bytes
+        return Prefetching(late(fetches * lines * CACHE_LINE, self.whole), not (short_tiles or near_c), 0)
+
+
+def _even_part(total: int, most: int) -> int:
+    return ceil_div(total, ceil_div(total, most))
 
 
 def _tiling(product: Product, vectors: Vectors, kc: int, reading: Reading) -> Tiling:
     m, n, cpu = product.m, product.n, vectors.cpu
     flat = reading is Reading.STREAMED and m <= 2
-    if flat or not product.exact:
-        return shapes.general(vectors, m, n, product.exact, product.b.fixed, flat)
+    if flat or not product.layout_fixed:
+        return shapes.general(vectors, m, n, product.exact, product.b_fixed, flat)
     block = kc * n * product.dtype.itemsize
-    close = reading is Reading.PACKED and block <= cpu.l2_bytes // 4
-    return shapes.fitted(vectors, m, n, kc, b_load_cost=1 if _fits_l1(block, cpu) else 1.2 if close else 2)
+    close = reading is Reading.PACKED and block <= cpu.l2_bytes // 2
+    b_cycles = 0 if _fits_l1(block, cpu) else 1.8 if close else 2.2
+    if product.exact and not is_tall(product):
+        return shapes.fitted(vectors, m, n, kc, b_cycles)
+    return shapes.any_height(vectors, m, n, kc, b_cycles, tall=product.exact)
 
 
 def _unroll(kc: int | None, vectors: Vectors, tiling: Tiling) -> int:

@@ -8,7 +8,7 @@ from ..codegen.kernel import Frame, Kernel, Launch
 from ..codegen.values import Index, Value, minimum
 from ..codegen.vectors import Vectors
 from ..core.cpus import CPU
-from .sharing import MIN_TASK_CYCLES, column_blocks, cycles
+from .sharing import can_be_cut, column_blocks, cycles
 from .shapes import ladder
 from .matrix import Matrix, either, load_row, pack, padded_row, spans, store_row
 from .numbers import Layout, assemble, late, separate
@@ -54,7 +54,7 @@ def launch(product: Product, cpu: CPU, threads: int) -> Launch:
     kc = min(k, DEPTH_BYTES // size)
     mr = min(3, (cpu.vector_registers - TILE_COLUMNS - vectors.spare_registers) // TILE_COLUMNS)
     pack_a = not product.a.by_rows or product.a.dtype != product.dtype
-    whole = exact and cycles(product, cpu) < 2 * MIN_TASK_CYCLES * product.batch  # never cut
+    whole = exact and not can_be_cut(product, cpu)
     # Each block reads its own stretch of B from end to end, so more of them cost nothing.
     blocks = column_blocks(product, cpu, 4 * threads if threads > 1 else 1, 1, n // TILE_COLUMNS)
     schedule = Schedule(

@@ -98,32 +98,33 @@ def load_transposing(vectors: Vectors, source: Matrix, rows: int, columns: Index
 
 def pack(f: Function, vectors: Vectors, source: Matrix, target: Matrix, rows: Index, columns: Index) -> None:
     """Converts any matrix into contiguous rows. Each of those has room for a whole number of vectors."""
-    width, granule = vectors.width, vectors.granule
     for case in f.cases(source.by_rows, source.T.by_rows):
         if case == 0:
             for row in f.range(rows):
-                for column, count in spans(f, columns, width, unroll=MAX_STRIP_VECTORS):
+                for column, count in spans(f, columns, vectors.width, unroll=MAX_STRIP_VECTORS):
                     vector = vectors.load(source.known_by_rows().element(row, column), source.dtype, count)
                     target.element(row, column).store(vector)
-        elif case == 1:
-            by_columns, rest = source.T.known_by_rows().T, rows % granule
-            # A strip is done in one pass, so that each of its cache lines is written once.
-            strip = columns if isinstance(columns, int) and columns <= MAX_STRIP_VECTORS * width else width
-            for start in f.range(0, columns, strip):
-                import os
-                if "TP" in os.environ and not isinstance(columns, int):
-                  for _ in f.when(rows * source.dtype.itemsize <= 512):
-                    for line in f.range(0, rows * source.dtype.itemsize + CACHE_LINE - 1, CACHE_LINE):
-                        for column in range(width):
-                            (source.element(0, start + int(os.environ["TP"]) + column) + line).prefetch()
-                for row in f.range(0, rows - rest, granule):
-                    for column in (start + offset for offset in range(0, strip, width)):
-                        count = minimum(columns - column, width)
-                        for i, vector in enumerate(load_transposing(vectors, by_columns.at(row, column), granule, count)):
-                            target.element(row + i, column).store(vector)
-            write(f, vectors.narrowed(1), source.at(rows - rest, 0), target.at(rows - rest, 0), rest, columns, 0)
-        else:
-            write(f, vectors.narrowed(1), source, target, rows, columns, 0)
+            continue
+        # What cannot be transposed in registers goes one element at a time.
+        done = 0 if case == 2 else rows if isinstance(rows, int) else rows - rows % vectors.granule
+        if case == 1:
+            _pack_transposing(f, vectors, source.T.known_by_rows().T, target, done, columns)
+        if done is not rows:
+            write(f, vectors.narrowed(1), source.at(done, 0), target.at(done, 0), rows - done, columns, 0)
+
+
+def _pack_transposing(f: Function, vectors: Vectors, source: Matrix, target: Matrix, rows: Index, columns: Index) -> None:
+    width, granule = vectors.width, vectors.granule
+    # A strip is done in one pass, so that each of its cache lines is written once.
+    strip = columns if isinstance(columns, int) and columns <= MAX_STRIP_VECTORS * width else width
+    rest = rows % granule if isinstance(rows, int) else 0
+    for start in f.range(0, columns, strip):
+        for first, last, depth in ((0, rows - rest, granule), (rows - rest, rows, rest))[: 1 + bool(rest)]:
+            for row in f.range(first, last, granule):
+                for column in (start + offset for offset in range(0, strip, width)):
+                    count = minimum(columns - column, width)
+                    for i, vector in enumerate(load_transposing(vectors, source.at(row, column), depth, count)):
+                        target.element(row + i, column).store(vector)
 
 
 def write(

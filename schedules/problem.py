@@ -14,7 +14,7 @@ class Operand(NamedTuple):
     dtype: DType
     row_stride: int
     column_stride: int
-    fixed: bool  # its sizes and strides are the same in every call, so code may be built round them
+    fixed: bool  # its strides are the same in every call, so code may be built round them
 
     @staticmethod
     def of(dtype: DType, shape: tuple[int, ...], strides: tuple[int, ...], fixed: bool) -> "Operand":
@@ -59,6 +59,15 @@ def count(batch: Iterable[Axis]) -> int:
     return math.prod(axis.extent for axis in batch)
 
 
+class Fixed(NamedTuple):
+    """Which sizes are the same in every call."""
+
+    batch: bool
+    m: bool
+    n: bool
+    k: bool
+
+
 @dataclass(frozen=True)
 class Product:
     """C = A B for each item of a batch, where A is m by k and B is k by n."""
@@ -70,7 +79,7 @@ class Product:
     b: Operand
     c: Operand
     axes: tuple[Axis, ...]
-    batch_fixed: bool
+    fixed: Fixed
     order: tuple[int, ...] = (0, 1, 2)  # which of the node's operands A, B and C are
 
     @property
@@ -82,8 +91,18 @@ class Product:
         return self.c.dtype
 
     @property
+    def b_fixed(self) -> bool:
+        """Whether B's sizes and strides are."""
+        return self.fixed.n and self.fixed.k and self.b.fixed
+
+    @property
+    def layout_fixed(self) -> bool:
+        """Whether all is, except perhaps m and the batch."""
+        return self.b_fixed and self.a.fixed and self.c.fixed
+
+    @property
     def exact(self) -> bool:
-        return self.a.fixed and self.b.fixed and self.c.fixed
+        return self.layout_fixed and self.fixed.m
 
     @property
     def converts(self) -> bool:
@@ -103,7 +122,8 @@ class Product:
         axes = tuple(Axis(extent, (b, a, c)) for extent, (a, b, c) in self.axes)
         first, second, result = self.order
         operands = self.b.T, self.a.T, self.c.T
-        return Product(self.n, self.m, self.k, *operands, axes, self.batch_fixed, (second, first, result))
+        fixed = self.fixed._replace(m=self.fixed.n, n=self.fixed.m)
+        return Product(self.n, self.m, self.k, *operands, axes, fixed, (second, first, result))
 
     def oriented(self) -> "Product":
         """This or its transpose, whichever has rows of C that suit vectors."""
@@ -120,11 +140,9 @@ class Product:
         follows = (a_step, c_step) == (self.m * self.a.row_stride, self.m * self.c.row_stride)
         if extent < 2 or b_step or not (follows or self.m == 1):
             return self
-        a, c = (
-            operand._replace(row_stride=step // self.m, fixed=operand.fixed and self.batch_fixed)
-            for operand, step in ((self.a, a_step), (self.c, c_step))
-        )
-        return replace(self, m=self.m * extent, a=a, c=c, axes=merged(outer, 3))
+        a, c = self.a._replace(row_stride=a_step // self.m), self.c._replace(row_stride=c_step // self.m)
+        fixed = self.fixed._replace(m=self.fixed.m and self.fixed.batch)
+        return replace(self, m=self.m * extent, a=a, c=c, axes=merged(outer, 3), fixed=fixed)
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ from .tile import Run
 LATENCY = 4  # cycles from one multiply-add to the next on the same sum
 PORTS = 2  # vector multiply-adds, and vector loads, that start in each cycle
 MAX_HEIGHT = 12
+_DIVISIBLE = 27720  # by every height
 
 
 class Tiling(NamedTuple):
@@ -53,17 +54,28 @@ def general(vectors: Vectors, m: int, n: int, m_fixed: bool, n_fixed: bool, flat
 
 
 @functools.lru_cache(maxsize=1024)
-def fitted(vectors: Vectors, m: int, n: int, depth: int, b_load_cost: float) -> Tiling:
-    """The tiles that cover one exact shape in the fewest estimated cycles."""
+def fitted(vectors: Vectors, m: int, n: int, depth: int, b_cycles: float) -> Tiling:
+    """The tiles that cover one exact shape in the fewest estimated cycles.
+
+    `b_cycles` is how long each vector of B takes to arrive from beyond L1.
+    """
 
     def cycles(tiling: Tiling) -> float:
         return sum(
-            int(tiles) * int(strips) * _tile_cycles(vectors, height, ceil_div(size, vectors.width), depth, b_load_cost)
+            int(tiles) * int(strips) * _tile_cycles(vectors, height, ceil_div(size, vectors.width), depth, b_cycles)
             for height, tiles in tiling.rows
             for size, strips in tiling.columns
         )
 
     return min(_tilings(vectors, m, n), key=cycles)
+
+
+def any_height(vectors: Vectors, m: int, n: int, depth: int, b_cycles: float, tall: bool) -> Tiling:
+    """Tiles fitted to the columns alone. Where m is sure to be large, single rows do for what is left."""
+    rows, columns = fitted(vectors, _DIVISIBLE, n, depth, b_cycles)
+    mr = rows[0].size
+    heights = (mr, 1) if tall else (mr, min(4, mr), min(2, mr), 1)
+    return Tiling(ladder(m, dict.fromkeys(heights), False), columns)
 
 
 def _tilings(vectors: Vectors, m: int, n: int) -> Iterator[Tiling]:
@@ -95,8 +107,8 @@ def _tallest(vectors: Vectors, across: int) -> int:
     return (free - across) // across
 
 
-def _tile_cycles(vectors: Vectors, height: int, across: int, depth: int, b_load_cost: float) -> float:
-    sums, loads = height * across, height + b_load_cost * across
-    step = max(sums / PORTS, loads / PORTS * 1.3, LATENCY) + 0.02 * loads
+def _tile_cycles(vectors: Vectors, height: int, across: int, depth: int, b_cycles: float) -> float:
+    sums, loads, waiting = height * across, height + across, b_cycles * across / vectors.parts
+    step = max(sums / PORTS, 1.3 * loads / PORTS, LATENCY, waiting) + 0.02 * loads + 0.04 * waiting
     stall = 25 if vectors.cpu.stalls_on_large_tiles and sums >= 10 else 0
     return depth * vectors.parts * step + 3 + stall

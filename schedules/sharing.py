@@ -22,6 +22,10 @@ def _most_tasks(product: Product, cpu: CPU) -> int:
     return int(cycles(product, cpu) / product.batch // MIN_TASK_CYCLES)
 
 
+def can_be_cut(product: Product, cpu: CPU) -> bool:
+    return _most_tasks(product, cpu) >= 2
+
+
 def column_blocks(product: Product, cpu: CPU, threads: int, least: int, most: int) -> int:
     """For kernels bound by memory: as few blocks as share out evenly, since each cut shortens the reads."""
     if product.batch * least >= PLENTY * threads:
@@ -30,18 +34,18 @@ def column_blocks(product: Product, cpu: CPU, threads: int, least: int, most: in
     return max(least, min(ceil_div(least, multiple) * multiple, most, _most_tasks(product, cpu)))
 
 
-def grid(product: Product, cpu: CPU, threads: int, least: int, tiles: Blocks, packs: bool) -> Blocks:
+def grid(product: Product, cpu: CPU, threads: int, least: int, tiles: Blocks, pack_a: bool, pack_b: bool) -> tuple[int, int]:
     """For kernels bound by arithmetic: blocks down and across, with at least `least` across."""
     most_tasks, row_tiles, strips = _most_tasks(product, cpu), int(tiles.rows), int(tiles.columns)
     if threads == 1 or most_tasks < 2 or product.batch * least >= PLENTY * threads:
-        return Blocks(1, least)
+        return 1, least
 
     def time(blocks: tuple[int, int]) -> float:
         down, across = blocks
         largest = ceil_div(row_tiles, down) / row_tiles * ceil_div(strips, across) / strips
         share = (largest + 1 / (down * across)) / 2
-        # Each task reads its own rows of A and packs its own columns of B.
-        overhead = 1 + 2 * across / product.n + (6 if packs else 1) * down / product.m
+        # Each task reads or packs its own rows of A and its own columns of B.
+        overhead = 1 + (24 if pack_a else 2) * across / product.n + (6 if pack_b else 1) * down / product.m
         # Cores differ in speed, so a little of a task is lost at the end even when the count is even.
         return (ceil_div(product.batch * down * across, threads) + 0.05) * share * overhead
 
@@ -52,4 +56,4 @@ def grid(product: Product, cpu: CPU, threads: int, least: int, tiles: Blocks, pa
         for across in sorted({least, ceil_div(least, threads) * threads, *counts})
         if down <= row_tiles and least <= across <= strips and down * across <= max(most_tasks, least)
     ]
-    return Blocks(*min(options, key=time))
+    return min(options, key=time)

@@ -10,6 +10,7 @@ from ..codegen.vectors import Vectors
 from .matrix import Matrix
 
 Tile: TypeAlias = list[list[Value]]
+Span: TypeAlias = tuple[Index, Index]  # the first tile of some, and the one after the last
 
 
 class Run(NamedTuple):
@@ -41,8 +42,8 @@ def position(runs: Sequence[Run], tile: Index) -> Index:
     return start
 
 
-def share(runs: Sequence[Run], block: Index, blocks: Index) -> tuple[Index, Index]:
-    """The first tile of one of several nearly equal blocks, and the first of the next."""
+def share(runs: Sequence[Run], block: Index, blocks: Index) -> Span:
+    """One of several nearly equal blocks."""
     tiles = tile_count(runs)
     return tiles * block // blocks, tiles * (block + 1) // blocks
 

@@ -2,27 +2,45 @@
 
     for each task: a block of rows by a block of columns of one item
       for each `kc` steps of the sum
-        pack that block of B into strips, or leave it in place     (stays in L2)
-        for each tile's rows of A, packed or in place              (stay in L1)
-          for each strip: one tile of C
+        for each panel of rows: pack that much of A, or leave it in place
+          for each group of strips: pack that much of B, or leave it in place     (stays in L2)
+            for each tile's rows of A                                             (stay in L1)
+              for each strip: one tile of C
 
 The numbers come from `blocking`. None of them but `kc` changes the order of any sum.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from ..codegen.builder import Function
 from ..codegen.kernel import CACHE_LINE, Frame, Kernel
-from ..codegen.values import Index, Value, minimum, select
+from ..codegen.values import Index, Value, equal, minimum, select
 from ..codegen.vectors import Vectors
 from .matrix import Matrix, either, pack, write
 from .numbers import Layout, assemble
-from .tile import Accumulators, Run, each_tile, even_depth, multiply_panels, pieces, position, share
+from .tile import Accumulators, Run, Span, each_tile, even_depth, multiply_panels, pieces, position, share
 from .worklist import Blocks, Worklist
 
-PACKED_ROWS = 48  # of A at once, so that packing a transposed A uses whole cache lines
 SWEEP_ROWS = 8  # of a row-major B are packed across all strips at once: few streams to read, long runs to write
+
+
+class Scratch(NamedTuple):
+    """Offsets and strides in a thread's scratch, which starts with the packed strips of B."""
+
+    strip_bytes: Index
+    a_panel: Index
+    a_stride: Index
+    # Where sums gather when `kc` is short: threads that took turns at a cache line of C would crawl.
+    c_panel: Index | None
+    c_stride: Index
+
+
+class Prefetching(NamedTuple):
+    next_b_bytes: Index  # of the next item's B, by each tile
+    c: bool  # each tile's part of C, as the tile starts
+    b_ahead: Index  # a streamed B, so many bytes ahead, by the inner loop
 
 
 class Schedule(NamedTuple):
@@ -38,16 +56,12 @@ class Schedule(NamedTuple):
     kc: Index
     unroll: int
     blocks: Blocks
+    panel_tiles: Index | None  # rows of tiles in a panel, and strips in a group; None for all of the task's
+    group_strips: Index | None
     pack_a: Index
     pack_b: Index
-    strip_bytes: Index  # from one packed strip of B to the next
-    a_panel: Index  # where packed A starts in the scratch, after packed B
-    a_panel_stride: Index
-    c_panel: Index | None  # where sums gather in the scratch, if they are too many passes for C itself
-    c_panel_stride: Index
-    next_b_bytes: Index  # of the next item's B that each tile prefetches
-    far_c: bool  # C is unlikely to be in a near cache
-    b_ahead: Index  # how far ahead of a streamed B the inner loop prefetches
+    scratch: Scratch
+    prefetching: Prefetching
 
 
 @dataclass(frozen=True)
@@ -76,39 +90,44 @@ class Task:
         self.vectors = Vectors(f.cpu, self.dtype, schedule.width)
         self.ragged = isinstance(schedule.n, Value)
         self.next_b = f.variable(self.b.address + b_step)
-        self.packed_start, self.packed_end = f.variable(0), f.variable(0)  # the rows of A in its panel
 
     def emit(self, row_block: Index, column_block: Index) -> None:
         f, s = self.f, self.s
-        first, last = share(s.columns, column_block, s.blocks.columns)
-        row_tiles = share(s.rows, row_block, s.blocks.rows)
-        left = position(s.columns, first)
-        sums = self.c
-        if s.c_panel is not None:
-            sums = Matrix.dense(self.scratch + s.c_panel, self.dtype, s.c_panel_stride).at(0, 0 - left)
+        row_tiles, strips = share(s.rows, row_block, s.blocks.rows), share(s.columns, column_block, s.blocks.columns)
+        left, sums = position(s.columns, strips[0]), self.c
+        if s.scratch.c_panel is not None:
+            sums = Matrix.dense(self.scratch + s.scratch.c_panel, self.dtype, s.scratch.c_stride).at(0, 0 - left)
         for start in f.range(0, s.k, s.kc):
-            depth, a, b = even_depth(s.k, s.kc, start), self.a.at(0, start), self.b.at(start, 0)
-            self._pack_b(b, depth, first, last)
-            self.packed_end.set(0)
-            for _, row, height in each_tile(f, s.rows, *row_tiles):
-                panel = self._a_panel(a, row, height, depth)
-                for strip, column, size in each_tile(f, s.columns, first, last):
-                    width, c = self._width(column, size), sums.at(row, column)
-                    packed = (s.pack_b > 0) | (width < size)
-                    strip_of_b = either(packed, self._strip(strip - first, size), b.at(0, column))
-                    self._prefetch(c, height, size)
-                    totals = self._multiply(panel, strip_of_b, height, size, depth)
-                    self._store(totals, c, size, width if s.c_panel is None else size, add=start)
-        if s.c_panel is not None:
-            columns = minimum(position(s.columns, last), s.n) - left
+            depth, b = even_depth(s.k, s.kc, start), self.b.at(start, 0)
+            for panel in _batches(f, row_tiles, s.panel_tiles):
+                a = self._pack_a(self.a.at(0, start), depth, *panel)
+                for group in _batches(f, strips, s.group_strips):
+                    # A task's only group is still packed from the panel before.
+                    kept = s.panel_tiles is not None and (panel[0] > row_tiles[0]) & equal(group[1] - group[0], strips[1] - strips[0])
+                    for _ in f.when(equal(kept, 0)):
+                        self._pack_b(b, depth, *group)
+                    self._tiles(a, b, sums, panel, group, depth, add=start)
+        if s.scratch.c_panel is not None:
+            columns = minimum(position(s.columns, strips[1]), s.n) - left
             write(f, self.vectors, sums.at(0, left), self.c.at(0, left), s.m, columns, 0)
+
+    def _tiles(self, a: Matrix, b: Matrix, sums: Matrix, panel: Span, group: Span, depth: Index, add: Index) -> None:
+        f, s = self.f, self.s
+        for _, row, height in each_tile(f, s.rows, *panel):
+            for strip, column, size in each_tile(f, s.columns, *group):
+                width, c = self._width(column, size), sums.at(row, column)
+                packed = (s.pack_b > 0) | (width < size)
+                strip_of_b = either(packed, self._strip(strip - group[0], size), b.at(0, column))
+                self._prefetch(c, height, size)
+                totals = self._multiply(a.at(row, 0), strip_of_b, height, size, depth)
+                self._store(totals, c, size, width if s.scratch.c_panel is None else size, add)
 
     def _width(self, column: Index, size: int) -> Index:
         return minimum(size, self.s.n - column) if self.ragged else size
 
     def _strip(self, index: Index, size: int) -> Matrix:
         row_bytes = len(pieces(size, self.s.width)) * self.s.width * self.dtype.itemsize
-        return Matrix.dense(self.scratch + index * self.s.strip_bytes, self.dtype, row_bytes)
+        return Matrix.dense(self.scratch + index * self.s.scratch.strip_bytes, self.dtype, row_bytes)
 
     def _pack_b(self, b: Matrix, depth: Index, first: Index, last: Index) -> None:
         f, s = self.f, self.s
@@ -128,28 +147,25 @@ class Task:
         target = target._replace(row_stride=self.f.value(target.row_stride))
         self.f.call_shared(pack, Vectors.widest(self.f.cpu, self.dtype), source, target, rows, columns)
 
-    def _a_panel(self, a: Matrix, row: Index, height: int, depth: Index) -> Matrix:
-        f, s = self.f, self.s
-        panel = Matrix.dense(self.scratch + s.a_panel, self.dtype, s.a_panel_stride)
-        for _ in f.when(s.pack_a > 0):
-            for _ in f.when(self.packed_end.get() < row + height):
-                rows = minimum(PACKED_ROWS, s.m - row)
-                self._pack_shared(a.at(row, 0), panel, rows, depth)
-                self.packed_start.set(row)
-                self.packed_end.set(row + rows)
-        return either(s.pack_a > 0, panel.at(row - self.packed_start.get(), 0), a.at(row, 0))
+    def _pack_a(self, a: Matrix, depth: Index, first: Index, last: Index) -> Matrix:
+        """Gives the matrix to read in place of A, with its rows numbered as A's are."""
+        s = self.s
+        panel, top = Matrix.dense(self.scratch + s.scratch.a_panel, self.dtype, s.scratch.a_stride), position(s.rows, first)
+        for _ in self.f.when(s.pack_a > 0):
+            self._pack_shared(a.at(top, 0), panel, position(s.rows, last) - top, depth)
+        return either(s.pack_a > 0, panel.at(0 - top, 0), a)
 
     def _prefetch(self, c: Matrix, height: int, size: int) -> None:
         f, s = self.f, self.s
-        if s.far_c:
+        if s.prefetching.c:
             row_bytes = size * self.dtype.itemsize
             for row in range(height):
                 for offset in range(row_bytes - 1, -1, -CACHE_LINE):
                     (c.element(row, 0) + offset).prefetch()
         start = self.next_b.get()
-        for offset in f.range(0, s.next_b_bytes, CACHE_LINE):
+        for offset in f.range(0, s.prefetching.next_b_bytes, CACHE_LINE):
             (start + offset).prefetch()
-        self.next_b.set(start + s.next_b_bytes)
+        self.next_b.set(start + s.prefetching.next_b_bytes)
 
     def _multiply(self, a: Matrix, b: Matrix, height: int, size: int, depth: Index) -> Accumulators:
         s = self.s
@@ -158,7 +174,7 @@ class Task:
         # Unrolling the tiles at the edges would cost more in compiling than it saves.
         common = size == s.columns[0].size and (height == s.rows[0].size or isinstance(s.m, int))
         unroll = s.unroll if common else min(s.unroll, 2)
-        return multiply_panels(self.f, self.vectors, a, b, height, loads, depth, unroll, s.b_ahead)
+        return multiply_panels(self.f, self.vectors, a, b, height, loads, depth, unroll, s.prefetching.b_ahead)
 
     def _store(self, totals: Accumulators, c: Matrix, size: int, width: Index, add: Index) -> None:
         f, vectors, columns = self.f, self.vectors, pieces(size, self.s.width)
@@ -181,3 +197,11 @@ class Task:
         for _ in f.when(detour):
             source = buffer._replace(row_stride=f.value(row_bytes))
             f.call_shared(write, vectors, source, c, f.value(height), f.value(width), add)
+
+
+def _batches(f: Function, span: Span, size: Index | None) -> Iterator[Span]:
+    if size is None:
+        yield span
+        return
+    for first in f.range(*span, size):
+        yield first, minimum(first + size, span[1])

@@ -10,7 +10,12 @@ from ..core.target import Target
 LIBRARY, SPECIALISED, GENERAL = 30, 20, 10
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
+class InPython:
+    function: Callable[..., object]
+
+
+@dataclass(frozen=True, eq=False)
 class Row:
     """Its functions take the op's problem: a `Product` for `batch_matmul`, a `Copy` for `copy`."""
 
@@ -18,8 +23,7 @@ class Row:
     priority: int
     rejects: Callable[[Any, Target], str | None]  # why it cannot serve, if it cannot
     summary: Callable[[Any, Target], str]  # what would run
-    launch: Callable[[Any, Target, int], Launch] | None  # given the thread count
-    function: Callable[..., object] | None = None  # in place of a launch, for a row written in Python
+    runs: Callable[[Any, Target, int], Launch] | InPython  # a launch is made for a thread count
     kind: str = "llvm"  # of target
 
     @property

@@ -1,7 +1,6 @@
 """Chooses a row for a node, and says why each of the others lost."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from ..core.errors import SelectionError
@@ -17,17 +16,14 @@ def ranked(table: Sequence[Row], op: str, target: Target) -> list[Row]:
     return sorted(rows, key=lambda row: (-row.priority, (*libs, row.provider).index(row.provider)))
 
 
-@dataclass(frozen=True)
 class Contest:
-    """The rows that compete for one node."""
+    """The rows that compete for one node, as `ranked` gives them, and the one that wins."""
 
-    node: str
-    problem: Any
-    rows: Sequence[Row]  # as `ranked` gives them
-    target: Target
-    forced: Row | None
+    def __init__(self, node: str, problem: Any, rows: Sequence[Row], target: Target, forced: Row | None) -> None:
+        self.node, self.problem, self.rows, self.target, self.forced = node, problem, rows, target, forced
+        self.winner = self._first_willing()
 
-    def winner(self) -> Row:
+    def _first_willing(self) -> Row:
         for row in [self.forced] if self.forced else self.rows:
             reason = self.rejection(row)
             if reason is None:
@@ -38,7 +34,7 @@ class Contest:
 
     def candidates(self) -> Iterator[Candidate]:
         """The winner, then those that it outranked, then those that refused."""
-        winner = self.winner()
+        winner = self.winner
         summary = winner.summary(self.problem, self.target)
         yield Candidate(winner.name, winner.priority, "chosen", f"forced; {summary}" if self.forced else summary)
         reasons = {row: self.rejection(row) for row in self.rows if row is not winner}

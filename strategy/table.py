@@ -12,7 +12,7 @@ from ..runtime.dispatcher import forget_programs
 from ..schedules.problem import Product
 from . import generated
 from .libraries import cblas, mkl
-from .row import Row
+from .row import InPython, Row
 
 LIBRARIES = {library.name: library for library in (mkl.LIBRARY, cblas.LIBRARY)}
 _OUR_PROVIDERS = {"llvm", "nvptx", *(name for names in LIBRARY_NAMES.values() for name in names)}
@@ -64,7 +64,7 @@ def register(
     if not isinstance(priority, int):
         raise ArgumentError(f"{name}: the priority must be a whole number, got {priority!r}")
     summary = f"Python function {getattr(function, '__name__', type(function).__name__)}"
-    row = Row(name, priority, rejects or (lambda *_: None), lambda *_: summary, None, function)
+    row = Row(name, priority, rejects or (lambda *_: None), lambda *_: summary, InPython(function))
     if row.op not in _OPEN_OPS:
         raise ArgumentError(unknown("op", row.op, _OPEN_OPS))
     if row.provider in _OUR_PROVIDERS:
