@@ -73,12 +73,15 @@ def report(times, names):
     for case, row in times.items():
         peer = min((name for name in row if name in contenders.PEERS), key=row.get)
         figures = (text for name in ours for text in (f"{row[name] * 1e6:,.1f}", f"{ratio(row, name):.2f}"))
-        table.add_row(str(case), peer, f"{row[peer] * 1e6:,.1f}", *figures, f"{case.flops / row[ours[0]] / 1e9:.0f}")
+        table.add_row(
+            str(case), peer, f"{row[peer] * 1e6:,.1f}", *figures, f"{case.flops / row[ours[0]] / 1e9:.0f}"
+        )
     Console(width=None if sys.stdout.isatty() else 160).print(table)
     for suite in dict.fromkeys(case.suite for case in times):
         for name in ours:
             ratios = [ratio(row, name) for case, row in times.items() if case.suite == suite]
-            print(f"{suite}, {name}: geometric mean {statistics.geometric_mean(ratios):.2f}x, worst {min(ratios):.2f}x")
+            mean = statistics.geometric_mean(ratios)
+            print(f"{suite}, {name}: geometric mean {mean:.2f}x, worst {min(ratios):.2f}x")
 
 
 def main():
@@ -102,7 +105,9 @@ def main():
     chosen = [
         case
         for suite in options.suite or cases.SUITES
-        for case in (cases.fixed(suite) if options.seed is None else cases.drawn(suite, options.seed, options.count))
+        for case in (
+            cases.fixed(suite) if options.seed is None else cases.drawn(suite, options.seed, options.count)
+        )
     ]
     names = options.ours + options.peers
     times = race(chosen, names, options.threads, options.rounds)
@@ -111,7 +116,9 @@ def main():
     if options.chart:
         import chart
 
-        chart.draw({case: ratio(row, options.ours[0]) for case, row in times.items()}, options.peers, options.chart)
+        chart.draw(
+            {case: ratio(row, options.ours[0]) for case, row in times.items()}, options.peers, options.chart
+        )
 
 
 if __name__ == "__main__":

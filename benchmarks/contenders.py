@@ -44,7 +44,11 @@ def jax(case, a, b, out, threads):
 
     jax.config.update("jax_enable_x64", True)
     jax.config.update("jax_cpu_enable_async_dispatch", False)
-    product, a, b = jax.jit(lambda x, y: jax.numpy.matmul(*case.views(x, y))), jax.device_put(a), jax.device_put(b)
+    product, a, b = (
+        jax.jit(lambda x, y: jax.numpy.matmul(*case.views(x, y))),
+        jax.device_put(a),
+        jax.device_put(b),
+    )
     return lambda: product(a, b).block_until_ready()
 
 
@@ -54,10 +58,14 @@ def onnxruntime(case, a, b, out, threads):
 
     if a.dtype.kind == "c":
         return None
-    nodes = [helper.make_node("Transpose", [name], [name.upper()], perm=[0, 2, 1]) for name in case.transposed]
+    nodes = [
+        helper.make_node("Transpose", [name], [name.upper()], perm=[0, 2, 1]) for name in case.transposed
+    ]
     nodes.append(helper.make_node("MatMul", [n.upper() if n in case.transposed else n for n in "ab"], ["c"]))
     element = helper.np_dtype_to_tensor_dtype(a.dtype)
-    *inputs, output = (helper.make_tensor_value_info(n, element, x.shape) for n, x in zip("abc", (a, b, out), strict=True))
+    *inputs, output = (
+        helper.make_tensor_value_info(n, element, x.shape) for n, x in zip("abc", (a, b, out), strict=True)
+    )
     graph = helper.make_graph(nodes, "product", inputs, [output])
     model = helper.make_model(graph, ir_version=10, opset_imports=[helper.make_opsetid("", 21)])
     options = onnxruntime.SessionOptions()
@@ -87,7 +95,17 @@ def mkl(case, a, b, out, threads):
 
     flags = (gemm.TRANSPOSE if name in case.transposed else gemm.NO_TRANSPOSE for name in "ab")
     sizes = map(whole, (case.m, case.n, case.k))
-    arguments = (gemm.ROW_MAJOR, *flags, *sizes, factor(1), *stack(a), *stack(b), factor(0), *stack(out), whole(case.batch))
+    arguments = (
+        gemm.ROW_MAJOR,
+        *flags,
+        *sizes,
+        factor(1),
+        *stack(a),
+        *stack(b),
+        factor(0),
+        *stack(out),
+        whole(case.batch),
+    )
     return lambda: function(*arguments) or out
 
 

@@ -30,7 +30,9 @@ class Unit:
         self._functions: list[Function] = []
         self.subroutines: dict[Hashable, Function] = {}
 
-    def function(self, name: str, result: Type, parameters: Sequence[Type], public: bool = True) -> "Function":
+    def function(
+        self, name: str, result: Type, parameters: Sequence[Type], public: bool = True
+    ) -> "Function":
         self._functions.append(Function(self, name, result, parameters, public))
         return self._functions[-1]
 
@@ -197,7 +199,12 @@ class Function:
         """A counted loop, with a positive step."""
         if stop is None:
             start, stop = 0, start
-        if isinstance(start, int) and isinstance(stop, int) and isinstance(step, int) and stop - start <= step:
+        if (
+            isinstance(start, int)
+            and isinstance(stop, int)
+            and isinstance(step, int)
+            and stop - start <= step
+        ):
             yield from range(start, stop, step)
             return
         index = self.variable(start)
@@ -210,7 +217,11 @@ class Function:
 def map_leaves(tree: Tree, kind: type[Leaf], change: Callable[[Leaf], object]) -> Tree:
     """Nested tuples, named or not, with each item of one kind changed."""
     items = [
-        change(item) if isinstance(item, kind) else map_leaves(item, kind, change) if isinstance(item, tuple) else item
+        change(item)
+        if isinstance(item, kind)
+        else map_leaves(item, kind, change)
+        if isinstance(item, tuple)
+        else item
         for item in tree
     ]
     return tuple.__new__(type(tree), items)

@@ -19,7 +19,7 @@ _TUNING = {"x86_64": ["-idivq-to-divl"], "aarch64": []}
 
 # A fork waits for this lock, so that no child inherits LLVM in the middle of a job.
 lock = threading.RLock()
-os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock._at_fork_reinit)
+os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
 
 
 def object_code(ir: str, cpu: CPU, opt_level: int) -> bytes:
@@ -50,10 +50,19 @@ class LoadedCode:
             return int(self._engine.get_global_value_address(name))
 
 
+_unused: list[tuple[Any, Any]] = []
+
+
 def _unload(engine: Any, context: Any) -> None:
-    with lock:
-        engine.close()
-        context.close()
+    """The collector calls this wherever it happens to run, so waiting for the lock could deadlock."""
+    _unused.append((engine, context))
+    if lock.acquire(blocking=False):
+        try:
+            while _unused:
+                for resource in _unused.pop():
+                    resource.close()
+        finally:
+            lock.release()
 
 
 @contextlib.contextmanager
@@ -78,7 +87,6 @@ def _passes() -> Any:
     passes = llvm.create_new_module_pass_manager()
     passes.add_sroa_pass()
     passes.add_simplify_cfg_pass()
-    passes.add_new_gvn_pass()
     passes.add_aggressive_dce_pass()
     return passes
 

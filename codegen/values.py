@@ -1,6 +1,6 @@
 """LLVM types and values. Values take Python's operators and mix with Python ints."""
 
-from typing import TYPE_CHECKING, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, NamedTuple, NoReturn, TypeAlias
 
 if TYPE_CHECKING:
     from .builder import Function
@@ -45,8 +45,10 @@ class Value:
     def __str__(self) -> str:
         return f"{self.type} {self.name}"
 
-    def __bool__(self) -> bool:
-        raise TypeError("a run-time value has no truth while code is built: use Function.when")
+    def __int__(self) -> NoReturn:
+        raise TypeError("a run-time value is not known while code is built")
+
+    __bool__ = __int__
 
     def _apply(self, instruction: str, other: "Index", result: Type | None = None) -> "Value":
         operand = self.function.value(other, self.type)
@@ -127,7 +129,9 @@ class Value:
 
     def opaque(self) -> "Value":
         """The same value, hidden from LLVM, so that it keeps a loop's addressing as it is written."""
-        return self.function.emit(self.type, f'call {self.type} asm "", "=r,0"({self}) memory(none) willreturn')
+        return self.function.emit(
+            self.type, f'call {self.type} asm "", "=r,0"({self}) memory(none) willreturn'
+        )
 
     def prefetch(self) -> None:
         """Start fetching this address. It need not be valid."""

@@ -83,7 +83,9 @@ class Vectors(NamedTuple):
         """How many registers a multiply-add needs beyond its operands."""
         if self.dtype.kind == "i":
             return 1 if self.dtype.itemsize == 4 else 3  # 64-bit products are made of 32-bit ones
-        return (not self.cpu.fuses_multiply_add) + (self.parts - 1)
+        # Without fusing there is the product, and SSE overwrites one of its factors.
+        unfused = 0 if self.cpu.fuses_multiply_add else 1 if "avx" in self.cpu.features else 2
+        return unfused + self.parts - 1
 
     def pick(self, first: Value, elements: Sequence[int], second: Value | None = None) -> Value:
         """`shuffle` by elements."""

@@ -31,7 +31,10 @@ def writable_view(thing: Any, what: str) -> Array:
     array = view(thing, what)
     if not array.flags.writeable:
         raise ArgumentError(f"{what} is read-only")
-    if any(size > 1 and stride == 0 for size, stride in zip(array.shape, array.strides, strict=True)) and array.size:
+    if (
+        any(size > 1 and stride == 0 for size, stride in zip(array.shape, array.strides, strict=True))
+        and array.size
+    ):
         raise ArgumentError(f"{what} is a broadcast view, whose elements share memory")
     return array
 
@@ -48,7 +51,9 @@ def plain(array: Array) -> Array:
 def takes_results(array: Array) -> bool:
     """Whether threads can write it in place: each axis steps clear of all the finer ones."""
     covered = array.itemsize
-    for stride, size in sorted((abs(stride), size) for stride, size in zip(array.strides, array.shape, strict=True)):
+    for stride, size in sorted(
+        (abs(stride), size) for stride, size in zip(array.strides, array.shape, strict=True)
+    ):
         if size > 1 and stride < covered and array.size:
             return False
         covered += stride * (size - 1)

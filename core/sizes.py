@@ -1,9 +1,10 @@
 """Shapes, whose sizes are numbers or names that get their value at call time."""
 
 import math
-import operator
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
+
+import numpy as np
 
 from .errors import ShapeError
 
@@ -15,9 +16,9 @@ MAX_ELEMENTS = 2**58  # keeps every byte offset of the widest dtype within 63 bi
 
 
 def as_size(size: Any, what: str) -> int:
-    if isinstance(size, bool) or not hasattr(type(size), "__index__") or size < 0:
+    if isinstance(size, bool) or not isinstance(size, int | np.integer) or size < 0:
         raise ShapeError(f"{what}: {size!r} is not a size. Use a whole number from 0 up")
-    return operator.index(size)
+    return int(size)
 
 
 def as_shape(shape: Any, what: str) -> Shape:
@@ -44,7 +45,7 @@ def dense_strides(shape: Sequence[int], itemsize: int) -> tuple[int, ...]:
     strides = []
     for size in reversed(shape):
         strides.append(itemsize)
-        itemsize *= size
+        itemsize *= max(size, 1)
     return tuple(reversed(strides))
 
 

@@ -99,7 +99,7 @@ def _from_json(text: str) -> list[tuple[str, Any]]:
 def _from_words(text: str) -> Iterator[tuple[str, str]]:
     try:
         # People put spaces after commas and round "=", and paste unusual spaces from web pages.
-        words = iter(shlex.split(re.sub(r" ?(=|, ?(?!-[\w-]+ ?=)) ?", r"\1", " ".join(text.split()))))
+        words = iter(shlex.split(re.sub(r" ?(=|,(?! ?-[\w-]+ ?=)) ?", r"\1", " ".join(text.split()))))
     except ValueError as error:
         raise TargetError(f"cannot read the target {text!r}: {error}") from None
     yield "kind", next(words, "")

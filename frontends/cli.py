@@ -81,7 +81,10 @@ def bench(
     set_num_threads(threads)
     graph, timings = _graph(a, b, dtype, transpose_a, transpose_b), []
     # The spinner's own thread would disturb the timing if it redrew often.
-    with Console(stderr=True).status("Timing", refresh_per_second=2) as status, threadpool_limits(threads, "blas"):
+    with (
+        Console(stderr=True).status("Timing", refresh_per_second=2) as status,
+        threadpool_limits(threads, "blas"),
+    ):
         for timing in time_product(graph, target, reference):
             timings.append(timing)
             status.update(f"Timed {timing.implementation}")
@@ -92,7 +95,11 @@ def bench(
     for heading in ("microseconds", "GFLOP/s", "against NumPy"):
         table.add_column(heading, justify="right")
     for timing in timings:
-        figures = f"{timing.seconds * 1e6:,.2f}", f"{timing.gflops:.1f}", f"{timings[-1].seconds / timing.seconds:.2f}x"
+        figures = (
+            f"{timing.seconds * 1e6:,.2f}",
+            f"{timing.gflops:.1f}",
+            f"{timings[-1].seconds / timing.seconds:.2f}x",
+        )
         table.add_row(f"{'*' if timing.chosen else ' '} {timing.implementation}", *figures)
     Console().print(table)
 

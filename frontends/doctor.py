@@ -47,7 +47,8 @@ def describe(found: dict[str, Any]) -> str:
         f"L1 {cpu['l1_bytes'] // 1024} KiB, L2 {cpu['l2_bytes'] // 1024} KiB",
         "features": " ".join(cpu["features"]),
         "threads": f"{found['threads']['count']}, from {found['threads']['from']}",
-        "cache": kernels["folder"] + ("" if kernels["writable"] else " (not writable: each process compiles anew)"),
+        "cache": kernels["folder"]
+        + ("" if kernels["writable"] else " (not writable: each process compiles anew)"),
     }
     for name, library in found["libraries"].items():
         rows[name] = f"{library['title']} at {library['path']}" if library["found"] else library["reason"]

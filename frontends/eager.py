@@ -27,7 +27,9 @@ def entry(op: Op, target: TargetLike, *options: Any) -> Callable[..., Any]:
         return _entry(op, target, *options)
     except TypeError:  # a dict for a target, or an option that the op will refuse, cannot be a key
         target = Target.parse(target)
-        return (_entry if all(isinstance(option, Hashable) for option in options) else _new_entry)(op, target, *options)
+        return (_entry if all(isinstance(option, Hashable) for option in options) else _new_entry)(
+            op, target, *options
+        )
 
 
 def _new_entry(op: Op, target: TargetLike, *options: Any) -> Callable[..., Any]:
@@ -37,10 +39,17 @@ def _new_entry(op: Op, target: TargetLike, *options: Any) -> Callable[..., Any]:
 _entry = functools.lru_cache(maxsize=256)(_new_entry)
 
 
-def explain(op: Op, target: TargetLike, options: tuple[Any, ...], operands: Sequence[Any], out: Any) -> Explanation:
-    inputs = [arrays.plain(arrays.view(operand, f"input {name!r}")) for name, operand in zip(_OPERANDS, operands, strict=True)]
+def explain(
+    op: Op, target: TargetLike, options: tuple[Any, ...], operands: Sequence[Any], out: Any
+) -> Explanation:
+    inputs = [
+        arrays.plain(arrays.view(operand, f"input {name!r}"))
+        for name, operand in zip(_OPERANDS, operands, strict=True)
+    ]
     outputs = None if out is None else [arrays.writable_view(out, "out")]
-    return explaining.explain_arrays(_planner(op, Target.parse(target), options, inputs, outputs), _situation(inputs, outputs))
+    return explaining.explain_arrays(
+        _planner(op, Target.parse(target), options, inputs, outputs), _situation(inputs, outputs)
+    )
 
 
 class OpDispatcher(Dispatcher):
@@ -50,7 +59,12 @@ class OpDispatcher(Dispatcher):
         if missing := target.cpu.missing_here():
             raise UnavailableError(f"code for `{target}` cannot run here: {missing}")
         super().__init__(_OPERANDS, 1)
-        self._op, self._target, self._options, self._linker = op, target, options, Linker(target, scalars=True)
+        self._op, self._target, self._options, self._linker = (
+            op,
+            target,
+            options,
+            Linker(target, scalars=True),
+        )
 
     def check(self, inputs: Sequence[Array], outputs: Sequence[Array] | None) -> Planner:
         return _planner(self._op, self._target, self._options, inputs, outputs)
@@ -67,7 +81,9 @@ def _planner(
     op: Op, target: Target, options: tuple[Any, ...], inputs: Sequence[Array], outputs: Sequence[Array] | None
 ) -> Planner:
     graph = Graph()
-    operands = [graph.input(name, array.shape, array.dtype) for name, array in zip(_OPERANDS, inputs, strict=True)]
+    operands = [
+        graph.input(name, array.shape, array.dtype) for name, array in zip(_OPERANDS, inputs, strict=True)
+    ]
     graph.output("result", op(*operands, *options))
     planner = Planner(graph, target)
     bind_sizes(planner, inputs, outputs)

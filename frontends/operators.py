@@ -20,7 +20,12 @@ _DEFAULT_TARGET = "llvm"
 
 
 def matmul(
-    a: Any, b: Any, *, out_dtype: DTypeLike | None = None, out: Any = None, target: TargetLike = _DEFAULT_TARGET
+    a: Any,
+    b: Any,
+    *,
+    out_dtype: DTypeLike | None = None,
+    out: Any = None,
+    target: TargetLike = _DEFAULT_TARGET,
 ) -> Any:
     """`a @ b` by NumPy's rules: any rank, broadcasting, vectors and type promotion."""
     if type(a) is Value or type(b) is Value:
@@ -45,7 +50,12 @@ def batch_matmul(
 
 
 def dense(
-    x: Any, w: Any, *, out_dtype: DTypeLike | None = None, out: Any = None, target: TargetLike = _DEFAULT_TARGET
+    x: Any,
+    w: Any,
+    *,
+    out_dtype: DTypeLike | None = None,
+    out: Any = None,
+    target: TargetLike = _DEFAULT_TARGET,
 ) -> Any:
     """`x @ w.T`, with `w` as [units, depth]."""
     if type(x) is Value or type(w) is Value:
@@ -61,11 +71,19 @@ def transpose(x: Any, axes: Sequence[int] | None = None) -> Any:
     return array.transpose(ops.transpose(Graph().input("x", array.shape), axes).attributes["axes"])
 
 
-_OPS: dict[Callable[..., Any], eager.Op] = {matmul: ops.matmul, batch_matmul: ops.batch_matmul, dense: ops.dense}
+_OPS: dict[Callable[..., Any], eager.Op] = {
+    matmul: ops.matmul,
+    batch_matmul: ops.batch_matmul,
+    dense: ops.dense,
+}
 
 
 def explain(
-    subject: Graph | Callable[..., Any], /, *operands: Any, target: TargetLike = _DEFAULT_TARGET, **options: Any
+    subject: Graph | Callable[..., Any],
+    /,
+    *operands: Any,
+    target: TargetLike = _DEFAULT_TARGET,
+    **options: Any,
 ) -> Explanation:
     """What would be chosen, and why. Compiles and loads nothing, so any target can be explained.
 
@@ -75,7 +93,9 @@ def explain(
         if len(operands) > 1:
             raise ArgumentError("explain takes a graph and a target. Give named sizes as keywords")
         force: Mapping[str, str] | None = options.pop("force", None)
-        return explain_sizes(Planner(subject, Target.parse(operands[0] if operands else target), force), options)
+        return explain_sizes(
+            Planner(subject, Target.parse(operands[0] if operands else target), force), options
+        )
     if not callable(subject) or subject not in _OPS:
         names = ", ".join(f"sg.{operator.__name__}" for operator in _OPS)
         raise ArgumentError(f"explain takes a Graph, or one of {names} with its arguments; got {subject!r}")
@@ -90,6 +110,8 @@ def explain(
 
 def _add_node(op: eager.Op, a: Any, b: Any, out: Any, target: TargetLike, *options: Any) -> Value:
     if out is not None or target != _DEFAULT_TARGET:
-        raise ArgumentError("out= and target= are for arrays. For a graph, give them to the module and to compile")
+        raise ArgumentError(
+            "out= and target= are for arrays. For a graph, give them to the module and to compile"
+        )
     graph = (a if type(a) is Value else b).graph
     return op(graph.lift(a), graph.lift(b), *options)

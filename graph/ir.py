@@ -99,7 +99,9 @@ class Graph:
             raise ArgumentError(f"{operand!r} belongs to another graph")
         return operand
 
-    def add(self, op: str, operands: tuple[Value, ...], shape: Shape, dtype: DType, **attributes: Any) -> Value:
+    def add(
+        self, op: str, operands: tuple[Value, ...], shape: Shape, dtype: DType, **attributes: Any
+    ) -> Value:
         self.nodes.append(Value(self, op, operands, attributes, shape, dtype))
         return self.nodes[-1]
 
@@ -107,7 +109,9 @@ class Graph:
         """A name for each node: its input's or output's, else its op and a number."""
         names = {value: name for name, value in self.inputs.items()}
         for name, value in self.outputs.items():
-            names.setdefault(value.operands[0] if value.op == "view" and value.operands[0] not in names else value, name)
+            names.setdefault(
+                value.operands[0] if value.op == "view" and value.operands[0] not in names else value, name
+            )
         taken, counters = {*self.inputs, *self.outputs}, {node.op: itertools.count() for node in self.nodes}
         for node in self.nodes:
             if node not in names:
@@ -122,7 +126,9 @@ class Graph:
         network, names = networkx.MultiDiGraph(), self.names()
         for node in self.nodes:
             network.add_node(node, name=names[node], op=node.op, shape=node.shape, dtype=node.dtype)
-            network.add_edges_from((operand, node, position) for position, operand in enumerate(node.operands))
+            network.add_edges_from(
+                (operand, node, position) for position, operand in enumerate(node.operands)
+            )
         return network
 
     def __str__(self) -> str:

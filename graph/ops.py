@@ -22,7 +22,11 @@ if TYPE_CHECKING:
 
 
 def batch_matmul(
-    a: "Value", b: "Value", transpose_a: bool = False, transpose_b: bool = False, out_dtype: DTypeLike | None = None
+    a: "Value",
+    b: "Value",
+    transpose_a: bool = False,
+    transpose_b: bool = False,
+    out_dtype: DTypeLike | None = None,
 ) -> "Value":
     if a.ndim != 3 or b.ndim != 3:
         raise ShapeError(
@@ -87,13 +91,17 @@ def _product(
     a_batch, m, k = matrices(a.shape if a.ndim > 1 else (1, *a.shape), transpose_a)
     b_batch, b_rows, n = matrices(b.shape if b.ndim > 1 else (*b.shape, 1), transpose_b)
     if k != b_rows:
-        raise ShapeError(f"{what}: the summed sizes must be equal, got {k} and {b_rows}{_naming_hint(k, b_rows)}")
+        raise ShapeError(
+            f"{what}: the summed sizes must be equal, got {k} and {b_rows}{_naming_hint(k, b_rows)}"
+        )
     shape = as_shape((*_broadcast(what, a_batch, b_batch), m, n), what)
     dtype = _result_dtype(what, a.dtype, b.dtype, out_dtype)
 
     # A vector becomes a matrix of one row or column, and loses that axis again in the result.
     operands = (a if a.ndim > 1 else view(a, (None, 0)), b if b.ndim > 1 else view(b, (0, None)))
-    result = a.graph.add("batch_matmul", operands, shape, dtype, transpose_a=transpose_a, transpose_b=transpose_b)
+    result = a.graph.add(
+        "batch_matmul", operands, shape, dtype, transpose_a=transpose_a, transpose_b=transpose_b
+    )
     added = {result.ndim - 2: a.ndim == 1, result.ndim - 1: b.ndim == 1}
     kept = [axis for axis in range(result.ndim) if not added.get(axis)]
     return result if len(kept) == result.ndim else view(result, kept)

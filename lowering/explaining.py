@@ -23,7 +23,9 @@ def likely_situations(planner: Planner, given: Mapping[str, int]) -> Iterator[Si
     ones = dict.fromkeys([(), *((name,) for name in free), tuple(free)])
     failures = []
     for small in ones:
-        situation = Situation({**{name: 1 if name in small else TYPICAL_SIZE for name in free}, **given}, Known.GRAPH)
+        situation = Situation(
+            {**{name: 1 if name in small else TYPICAL_SIZE for name in free}, **given}, Known.GRAPH
+        )
         try:
             planner.plan(situation)
         except SelectionError as error:
@@ -67,7 +69,10 @@ def warn_of_unused_libraries(planner: Planner, plan: Plan, stacklevel: int) -> N
     idle = []
     for library in planner.target.libs:
         reasons = [
-            job.contest.rejection(row) for job in plan.jobs for row in job.contest.rows if row.provider == library
+            job.contest.rejection(row)
+            for job in plan.jobs
+            for row in job.contest.rows
+            if row.provider == library
         ]
         if all(reasons):
             idle.append(f"{library} serves no node: {reasons[0] if reasons else 'the graph has no product'}")
@@ -82,7 +87,9 @@ def _chosen(plan: Plan) -> str:
 
 def _explanation(planner: Planner, plan: Plan, notes: list[str]) -> Explanation:
     decisions = [
-        Decision(job.contest.node, job.op, job.signature, job.contest.winner.name, list(job.contest.candidates()))
+        Decision(
+            job.contest.node, job.op, job.signature, job.contest.winner.name, list(job.contest.candidates())
+        )
         for job in plan.jobs
     ]
     return Explanation(str(planner.target), decisions, notes)

@@ -29,9 +29,15 @@ def saving(plan: Plan) -> float:
             total += cost
             # With only m unknown, tiles are as good as exact ones unless the matrices are tiny.
             settled = product.exact or (product.layout_fixed and product.arranged().m > 32)
-            if job.contest.winner.provider == "llvm" and not settled and product.multiply_adds * product.batch:
+            if (
+                job.contest.winner.provider == "llvm"
+                and not settled
+                and product.multiply_adds * product.batch
+            ):
                 small = cost < _SMALL_ITEM * product.batch or min(product.n, product.k) < 64
-                rows = product.batch * product.m * (min(product.n, product.k) < 16)  # each ends in a ragged tile
+                rows = (
+                    product.batch * product.m * (min(product.n, product.k) < 16)
+                )  # each ends in a ragged tile
                 saved += product.batch * _ITEM + small * _SHARE * cost + 10 * rows
     return saved + _CALL if saved > total * _SHARE * 0.9 else 0
 
@@ -43,7 +49,7 @@ def calls_until_hot(plan: Plan, lost: float = 0) -> int:
 
 
 class Heat:
-    """Adds up the losses of calls that would share exact kernels, such as those that differ in batch alone."""
+    """Adds up the losses of calls that would share exact kernels, as all batch sizes do."""
 
     def __init__(self) -> None:
         self._lost: dict[Hashable, float] = {}
@@ -54,7 +60,9 @@ class Heat:
             return 0
         if len(self._lost) >= _MOST_REMEMBERED:
             self._lost.clear()
-        products = (job.contest.problem.arranged() for job in plan.jobs if isinstance(job.contest.problem, Product))
+        products = (
+            job.contest.problem.arranged() for job in plan.jobs if isinstance(job.contest.problem, Product)
+        )
         key = tuple(replace(product, m=0 if is_tall(product) else product.m, axes=()) for product in products)
         lost = self._lost[key] = COMPILE if exhausted else self._lost.get(key, 0) + each
         return calls_until_hot(plan, lost) if lost < COMPILE else None

@@ -26,7 +26,7 @@ _CHECKED_BYTES = 2**26  # an output this large goes through Python, to report a 
 
 
 def thread_count(target: Target) -> int:
-    return target.num_cores or threads.count()
+    return min(threads.count(), target.num_cores or threads.count())
 
 
 def working_jobs(planner: Planner, plan: Plan) -> Iterator[Job]:
@@ -81,10 +81,15 @@ class Linker:
             workspace=space,
             grow=functools.partial(space.grow, int(words[Header.WORKSPACE_BYTES])),
             gives_scalar=(self._scalars and not outputs[0].shape) or None,
-            keeps=([step.code for step in steps], [tensor.storage.constant for job in jobs for tensor in job.tensors]),
+            keeps=(
+                [step.code for step in steps],
+                [tensor.storage.constant for job in jobs for tensor in job.tensors],
+            ),
         )
 
-    def _step(self, job: Job, offsets: dict[Storage, int], most_threads: int, space: workspace.Workspace) -> Step:
+    def _step(
+        self, job: Job, offsets: dict[Storage, int], most_threads: int, space: workspace.Workspace
+    ) -> Step:
         row, places = job.contest.winner, tuple(_place(tensor.storage, offsets) for tensor in job.tensors)
         if not isinstance(row.runs, InPython):
             launch = row.runs(job.contest.problem, self._target, most_threads)
@@ -103,7 +108,11 @@ def _place(storage: Storage, offsets: dict[Storage, int]) -> Place:
 
 def _allocator(outputs: list[Tensor]) -> Callable[[], object]:
     makers = [
-        functools.partial(_large if math.prod(output.shape) * output.dtype.itemsize > _CHECKED_BYTES else np.empty, output.shape, output.dtype)
+        functools.partial(
+            _large if math.prod(output.shape) * output.dtype.itemsize > _CHECKED_BYTES else np.empty,
+            output.shape,
+            output.dtype,
+        )
         for output in outputs
     ]
     return makers[0] if len(makers) == 1 else lambda: tuple([make() for make in makers])

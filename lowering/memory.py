@@ -11,7 +11,11 @@ from .tensors import Storage
 def arena_offsets(jobs: Sequence[Job]) -> tuple[dict[Storage, int], int]:
     """Each storage's offset, and the arena's size."""
     uses = [
-        [tensor.storage for tensor in job.tensors if tensor.storage.array is None and tensor.storage.constant is None]
+        [
+            tensor.storage
+            for tensor in job.tensors
+            if tensor.storage.array is None and tensor.storage.constant is None
+        ]
         for job in jobs
     ]
     last_use = {storage: index for index, storages in enumerate(uses) for storage in storages}

@@ -38,7 +38,9 @@ class Module:
         plans = [planner.plan(situation) for situation in explaining.likely_situations(planner, {})]
         explaining.warn_of_unused_libraries(planner, plans[0], stacklevel=3)
         self._planner = planner
-        self._kernels = list(dict.fromkeys(kernel for plan in plans for kernel in linker.kernels(planner, plan)))
+        self._kernels = list(
+            dict.fromkeys(kernel for plan in plans for kernel in linker.kernels(planner, plan))
+        )
         if missing := target.cpu.missing_here():
             for kernel in self._kernels:
                 loader.object_code(kernel, kernel.ir, target.cpu, target.opt_level)
@@ -63,7 +65,9 @@ class Module:
             raise ArgumentError(unknown(f"source format for {self.target.kind}", format, ("llvm", "asm")))
         cpu, opt_level = self.target.cpu, self.target.opt_level
         texts = (kernel.ir(cpu) for kernel in self._kernels)
-        return "\n".join(texts if format == "llvm" else (machine.assembly(ir, cpu, opt_level) for ir in texts))
+        return "\n".join(
+            texts if format == "llvm" else (machine.assembly(ir, cpu, opt_level) for ir in texts)
+        )
 
     def __repr__(self) -> str:
         inputs, outputs = (
@@ -111,7 +115,9 @@ def _match(what: str, value: Value, array: Array, sizes: dict[str, int]) -> None
             for size, wanted, actual in zip(value.shape, expected, array.shape, strict=False)
             if isinstance(size, str) and wanted != actual
         ]
-        raise ShapeError(f"{what} must have shape {show(value.shape)}{''.join(clashes)}, got {show(array.shape)}")
+        raise ShapeError(
+            f"{what} must have shape {show(value.shape)}{''.join(clashes)}, got {show(array.shape)}"
+        )
 
 
 def _refuse(message: str) -> Callable[..., None]:

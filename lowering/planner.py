@@ -5,9 +5,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-import numpy as np
-
-from ..core.errors import ArgumentError, SelectionError, ShapeError, unknown
+from ..core.errors import ArgumentError, SelectionError, unknown
 from ..core.sizes import as_shape, dense_strides, resolve, show
 from ..core.target import Target
 from ..graph import ops
@@ -61,12 +59,16 @@ class Planner:
         if not graph.outputs:
             raise ArgumentError("the graph has no output. Add one with graph.output(name, value)")
         self.target, self.inputs, self.outputs = target, dict(graph.inputs), dict(graph.outputs)
-        self.size_names = list({size: 0 for node in graph.inputs.values() for size in node.shape if isinstance(size, str)})
+        self.size_names = list(
+            {size: 0 for node in graph.inputs.values() for size in node.shape if isinstance(size, str)}
+        )
         self._names, self._nodes = graph.names(), _live_nodes(graph)
         rows = table.rows()
         self._rows = {op: selection.ranked(rows, op, target) for op in {row.op for row in rows}}
         if not any(self._rows.values()):
-            raise SelectionError(f"this release has no implementations for {target.kind}. Use the llvm target")
+            raise SelectionError(
+                f"this release has no implementations for {target.kind}. Use the llvm target"
+            )
         self.forced = self._read_force({} if force is None else force)
 
     def plan(self, situation: Situation) -> Plan:
@@ -81,7 +83,9 @@ class Planner:
         for (name, value), array in zip(self.outputs.items(), arrays[len(self.inputs) :], strict=True):
             source = value.operands[0] if value.op == "view" else value
             if source.operands and source not in tensors:
-                tensors[source] = array if source is value else array.unview(value.attributes["axes"], source.ndim)
+                tensors[source] = (
+                    array if source is value else array.unview(value.attributes["axes"], source.ndim)
+                )
             else:
                 copies.append((name, value, array))
 
@@ -91,7 +95,9 @@ class Planner:
                 tensors[node] = tensors[node.operands[0]].view(node.attributes["axes"])
             elif node not in tensors:
                 size = math.prod(resolve(node.shape, situation.sizes)) * node.dtype.itemsize
-                tensors[node] = _tensor(Storage(constant=node.attributes.get("data"), size=size), node, situation)
+                tensors[node] = _tensor(
+                    Storage(constant=node.attributes.get("data"), size=size), node, situation
+                )
             if node.op == "batch_matmul":
                 jobs.append(self._product(node, *(tensors[value] for value in (*node.operands, node))))
         jobs += [self.copy(name, tensors[value], array) for name, value, array in copies]
@@ -100,7 +106,8 @@ class Planner:
     def copy(self, name: str, source: Tensor, target: Tensor) -> Job:
         signature = f"{target.dtype} {show(target.shape)}"
         source, target = (tensor.with_rank(max(2, len(target.shape))) for tensor in (source, target))
-        problem = Copy(*target.shape[-2:], source.matrix(), target.matrix(), batch_axes((source, target)))
+        rows, columns = target.shape[-2:]
+        problem = Copy(rows, columns, source.matrix(), target.matrix(), batch_axes((source, target)))
         contest = selection.Contest(name, problem, self._rows["copy"], self.target, None)
         return Job("copy", signature, (source, target), contest)
 
@@ -111,11 +118,12 @@ class Planner:
             for tensor, flag in zip((a, b), flags, strict=True)
         )
         (m, k), n = a.shape[-2:], c.shape[-1]
-        fixed = Fixed(all(c.fixed_sizes[:-2]), *c.fixed_sizes[-2:], a.fixed_sizes[-1])
+        fixed = Fixed(all(c.fixed_sizes[:-2]), c.fixed_sizes[-2], c.fixed_sizes[-1], a.fixed_sizes[-1])
         problem = Product(m, n, k, a.matrix(), b.matrix(), c.matrix(), batch_axes((a, b, c)), fixed)
         forced = self.forced.get(name) or self.forced.get(node.op)
         contest = selection.Contest(name, problem, self._rows[node.op], self.target, forced)
-        return Job(node.op, f"{node.dtype} {ops.describe_product(*node.operands, *flags)}", (a, b, c), contest)
+        signature = f"{node.dtype} {ops.describe_product(node.operands[0], node.operands[1], *flags)}"
+        return Job(node.op, signature, (a, b, c), contest)
 
     def _read_force(self, force: Mapping[str, str]) -> dict[str, Row]:
         if not isinstance(force, Mapping):
@@ -141,16 +149,20 @@ def _live_nodes(graph: Graph) -> list[Value]:
     return [node for node in graph.nodes if node in live]
 
 
-def _tensor(storage: Storage, value: Value, situation: Situation, given: Sequence[tuple[int, ...]] = ()) -> Tensor:
+def _tensor(
+    storage: Storage, value: Value, situation: Situation, given: Sequence[tuple[int, ...]] = ()
+) -> Tensor:
     shape, known = resolve(value.shape, situation.sizes), situation.known
     as_shape(shape, "a result")
     dense = dense_strides(shape, value.dtype.itemsize)
-    strides = given[0] if given else dense
+    strides = given[0] if given and 0 not in shape else dense  # NumPy gives empty arrays odd ones
     sizes_need = [Known.GRAPH if isinstance(size, int) else Known.SIZES for size in value.shape]
     # A C-ordered axis's stride depends on every later size.
     strides_need = [
         Known.STRIDES if size > 1 and stride != dense[axis] else max([Known.GRAPH, *sizes_need[axis + 1 :]])
         for axis, (size, stride) in enumerate(zip(shape, strides, strict=True))
     ]
-    fixed_sizes, fixed_strides = (tuple(known >= need for need in needs) for needs in (sizes_need, strides_need))
+    fixed_sizes, fixed_strides = (
+        tuple(known >= need for need in needs) for needs in (sizes_need, strides_need)
+    )
     return Tensor(storage, value.dtype, shape, strides, fixed_sizes, fixed_strides)

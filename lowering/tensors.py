@@ -50,8 +50,12 @@ class Tensor:
     def broadcast(self, leading: tuple[int, ...], kept: int) -> "Tensor":
         """Stretches all but the last `kept` axes to these sizes."""
         tensor, rank = self.with_rank(len(leading) + kept), len(leading)
-        strides = (stride * (size != 1) for size, stride in zip(tensor.shape[:rank], tensor.strides, strict=False))
-        return replace(tensor, shape=leading + tensor.shape[rank:], strides=(*strides, *tensor.strides[rank:]))
+        strides = (
+            stride * (size != 1) for size, stride in zip(tensor.shape[:rank], tensor.strides, strict=False)
+        )
+        return replace(
+            tensor, shape=leading + tensor.shape[rank:], strides=(*strides, *tensor.strides[rank:])
+        )
 
     def matrix(self) -> Operand:
         return Operand.of(self.dtype, self.shape, self.strides, all(self.fixed_strides[-2:]))
@@ -60,5 +64,7 @@ class Tensor:
 def batch_axes(tensors: Sequence[Tensor]) -> tuple[Axis, ...]:
     """The batch of stacks that share one, in the order in which the last of them lies in memory."""
     extents = tensors[-1].shape[:-2]
-    axes = [Axis(size, tuple(tensor.strides[axis] for tensor in tensors)) for axis, size in enumerate(extents)]
+    axes = [
+        Axis(size, tuple(tensor.strides[axis] for tensor in tensors)) for axis, size in enumerate(extents)
+    ]
     return merged(sorted(axes, key=lambda axis: -abs(axis.strides[-1])), len(tensors))

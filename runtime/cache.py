@@ -46,7 +46,7 @@ def write(key: str, code: bytes) -> None:
     with contextlib.suppress(OSError):
         directory = folder()
         directory.mkdir(mode=0o700, parents=True, exist_ok=True)
-        descriptor, draft = tempfile.mkstemp(SUFFIX, "draft-", directory)
+        descriptor, draft = tempfile.mkstemp(SUFFIX, key + "-draft-", directory)
         with open(descriptor, "wb") as file:
             file.write(_checksum(key, code) + code)
         os.replace(draft, directory / (key + SUFFIX))
@@ -56,7 +56,7 @@ def write(key: str, code: bytes) -> None:
 
 def trim(directory: Path) -> None:
     """Removes the entries that were used longest ago, down to the size limit."""
-    entries = [(path.stat(), path) for path in directory.glob("*" + SUFFIX)]
+    entries = [(path.stat(), path) for path in directory.glob("[0-9a-f]" * 64 + "*" + SUFFIX)]
     kept = 0
     for status, path in sorted(entries, key=lambda entry: -max(entry[0].st_atime, entry[0].st_mtime)):
         kept += status.st_size

@@ -30,7 +30,9 @@ class PythonKernel:
             # The function may call us again on this thread, and must not be given the workspace in use.
             held, space.buffer = space.buffer, Workspace.buffer
             try:
-                addresses = (buffers[places[2 * index]] + places[2 * index + 1] for index in range(len(layouts)))
+                addresses = (
+                    buffers[places[2 * index]] + places[2 * index + 1] for index in range(len(layouts))
+                )
                 *operands, result = map(_array, addresses, layouts)
                 for operand in operands:
                     operand.flags.writeable = False

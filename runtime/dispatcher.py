@@ -17,12 +17,12 @@ from .program import Header, Program
 
 MAX_PROGRAMS = 4096
 
-_dispatchers: dict[int, weakref.ref["Dispatcher"]] = {}
+_dispatchers: weakref.WeakValueDictionary[int, "Dispatcher"] = weakref.WeakValueDictionary()
 
 
 def forget_programs() -> None:
     """Programs are made for one thread count, pool and strategy table. Call this when any changes."""
-    for reference in list(_dispatchers.values()):
+    for reference in _dispatchers.valuerefs():  # a snapshot, as other threads may be adding some
         if dispatcher := reference():
             dispatcher.programs.clear()
 
@@ -36,7 +36,7 @@ class Dispatcher(ABC):
     def __init__(self, input_names: Sequence[str], output_count: int) -> None:
         self.input_names, self.output_count = input_names, output_count
         self.programs: dict[bytes, Program | None] = {}
-        _dispatchers[id(self)] = weakref.ref(self, lambda _, key=id(self), known=_dispatchers: known.pop(key))  # type: ignore[misc]
+        _dispatchers[id(self)] = self
 
     @abstractmethod
     def check(self, inputs: Sequence[Array], outputs: Sequence[Array] | None) -> object:
@@ -74,7 +74,10 @@ class Dispatcher(ABC):
         entry, given = self._entry(), self._outputs(out)
         assert entry is not None, "only the entry calls this"
         things = self._inputs(positional, named)
-        inputs = [arrays.view(thing, f"input {name!r}") for thing, name in zip(things, self.input_names, strict=True)]
+        inputs = [
+            arrays.view(thing, f"input {name!r}")
+            for thing, name in zip(things, self.input_names, strict=True)
+        ]
         outputs = None if given is None else [arrays.writable_view(thing, "out") for thing in given]
         if not all(map(arrays.is_plain, inputs)):
             self.check(inputs, outputs)  # before any copy is made

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from ..codegen.builder import Function, Unit
-from ..codegen.values import BOOL, I64, PTR, VOID, WORD, Index, Value, choose, equal, select
+from ..codegen.values import BOOL, I64, PTR, WORD, Index, Value, choose, equal, select
 from . import capi, pool
 from .capi import ArrayField
 from .program import ARENA, FIRST_ARRAY, Header, Program, StepField
@@ -102,7 +102,9 @@ class Entry:
         """The inputs are numbered first, and then the outputs."""
         out = self.outputs.load(PTR)
         outputs = choose(capi.is_a(out, "tuple"), out + capi.TUPLE_ITEMS, self.outputs)
-        return choose(self.input_count > index, self.inputs, outputs + self.input_count * -WORD).word(index, PTR)
+        return choose(self.input_count > index, self.inputs, outputs + self.input_count * -WORD).word(
+            index, PTR
+        )
 
     def _arrays(self) -> Iterator[tuple[Index, Value]]:
         return ((index, self._array(index)) for index in self.f.range(self._array_count()))
@@ -152,7 +154,9 @@ class Entry:
             else:
                 program.set(self._call(hook.get()))
                 self._leave_if(equal(program.get(), 0), key)
-                self._leave_if(capi.call(f, "PyDict_SetItem", programs, key, program.get()) < 0, key, program.get())
+                self._leave_if(
+                    capi.call(f, "PyDict_SetItem", programs, key, program.get()) < 0, key, program.get()
+                )
         capi.call(f, "Py_DecRef", key)
         for _ in f.when(equal(program.get(), capi.known(f, "None"))):
             capi.call(f, "Py_DecRef", program.get())
@@ -203,7 +207,10 @@ class Entry:
         thread_state = f.variable(f.value(0, PTR))
         for _ in f.when(words.word(Header.RELEASES_GIL) > 0):
             thread_state.set(capi.call(f, "PyEval_SaveThread"))
-        scratch, scratch_bytes = arena.get() + words.word(Header.ARENA_BYTES), words.word(Header.SCRATCH_BYTES)
+        scratch, scratch_bytes = (
+            arena.get() + words.word(Header.ARENA_BYTES),
+            words.word(Header.SCRATCH_BYTES),
+        )
         step, status = f.variable(words + (Header.REACHES + 2 * count) * WORD), f.variable(0)
         for _ in f.range(words.word(Header.STEPS)):
             for _ in f.when(equal(status.get(), 0)):

@@ -2,7 +2,6 @@
 
 import ctypes
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 from ..codegen import machine
@@ -27,7 +26,9 @@ def python_api(name: str, result: Any, *parameters: Any) -> Callable[..., Any]:
     return ctypes.PYFUNCTYPE(result, *parameters)((name, ctypes.pythonapi))
 
 
-_new_function = python_api("PyCFunction_NewEx", ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)
+_new_function = python_api(
+    "PyCFunction_NewEx", ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p
+)
 
 
 class Runtime:
@@ -38,7 +39,9 @@ class Runtime:
         capi.fill(code.address(capi.TABLE))
         self.worker = code.address(pool.WORKER)
         self.pool = (ctypes.c_int64 * (pool.POOL_BYTES // 8)).from_address(code.address(pool.POOL))
-        self._method = _MethodDefinition(b"call", code.address(entry.ENTRY), _METH_FASTCALL | _METH_KEYWORDS, None)
+        self._method = _MethodDefinition(
+            b"call", code.address(entry.ENTRY), _METH_FASTCALL | _METH_KEYWORDS, None
+        )
         self._code = code
         # Workers run this code until the process ends, so it must outlive the interpreter's clean-up.
         python_api("Py_IncRef", None, ctypes.py_object)(self)

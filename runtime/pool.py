@@ -72,7 +72,9 @@ def _slot(f: Function, thread: Index, field: Slot) -> Value:
     return f.address_of(POOL) + thread * SLOT_BYTES + (FIRST_SLOT + field * WORD)
 
 
-def _call_kernel(f: Function, step: Value, buffers: Value, first: Index, last: Index, scratch: Value) -> Value:
+def _call_kernel(
+    f: Function, step: Value, buffers: Value, first: Index, last: Index, scratch: Value
+) -> Value:
     places, arguments = step + StepField.PLACES * WORD, step + step.word(StepField.ARGUMENTS) * WORD
     return f.call(I64, step.word(StepField.KERNEL, PTR), places, arguments, buffers, first, last, scratch)
 
@@ -89,7 +91,9 @@ def _enter_library(f: Function) -> None:
         atomics.update(calls, "add", 1)
 
 
-def _share_out(f: Function, step: Value, buffers: Value, scratch: Value, scratch_bytes: Value, threads: Value) -> None:
+def _share_out(
+    f: Function, step: Value, buffers: Value, scratch: Value, scratch_bytes: Value, threads: Value
+) -> None:
     tasks = step.word(StepField.TASKS)
     for _ in f.when(atomics.read(_shared(f, Shared.RESTING)) > 0):
         atomics.update(_shared(f, Shared.RESTING), "xchg", 0)
@@ -112,7 +116,7 @@ def _share_out(f: Function, step: Value, buffers: Value, scratch: Value, scratch
     for thread in f.range(1, threads):
         state, spins = _slot(f, thread, Slot.STATE), f.variable(0)
         atomics.replace(state, POSTED, IDLE)
-        for _ in f.repeat(lambda state=state: equal(atomics.read(state), RUNNING)):  # type: ignore[misc]
+        for _ in f.repeat(lambda: equal(atomics.read(state), RUNNING)):
             spins.set(spins.get() + 1)
             for patient in f.branch(spins.get() < SPINS):
                 if patient:
@@ -122,12 +126,14 @@ def _share_out(f: Function, step: Value, buffers: Value, scratch: Value, scratch
 
 
 def _work(f: Function, me: Value) -> None:
-    step, buffers, scratch = (_slot(f, me, field).load(PTR) for field in (Slot.STEP, Slot.BUFFERS, Slot.SCRATCH))
+    step, buffers, scratch = (
+        _slot(f, me, field).load(PTR) for field in (Slot.STEP, Slot.BUFFERS, Slot.SCRATCH)
+    )
     threads, chunk = _slot(f, me, Slot.THREADS).load(), step.word(StepField.CHUNK)
     for turn in f.range(threads):
         owner = (me + turn) % threads
         cursor, end = _slot(f, owner, Slot.NEXT), _slot(f, owner, Slot.END).load()
-        for _ in f.repeat(lambda cursor=cursor, end=end: atomics.read(cursor) < end):  # type: ignore[misc]
+        for _ in f.repeat(lambda: atomics.read(cursor) < end):
             first = atomics.update(cursor, "add", chunk)
             for _ in f.when(first < end):
                 _call_kernel(f, step, buffers, first, minimum(first + chunk, end), scratch)

@@ -3,11 +3,10 @@
 import contextlib
 import functools
 import math
-import operator
 import os
 from collections.abc import Iterator
+from numbers import Integral
 from pathlib import Path
-from typing import SupportsIndex
 
 from ..core.errors import ArgumentError
 from ..core.target import MAX_THREADS
@@ -31,23 +30,25 @@ def origin() -> str:
 
 
 @functools.cache
-def default() -> tuple[int, str]:
+def default(root: Path = Path("/")) -> tuple[int, str]:
     """The count when none is chosen, and where it comes from."""
     if text := os.environ.get("STRATAGEMM_NUM_THREADS", "").strip():
-        return _checked(int(text) if text.isdecimal() else text, "STRATAGEMM_NUM_THREADS"), "STRATAGEMM_NUM_THREADS"
+        return _checked(
+            int(text) if text.isdecimal() else text, "STRATAGEMM_NUM_THREADS"
+        ), "STRATAGEMM_NUM_THREADS"
     # OpenMP's variable may hold a list, and a value that we cannot use is not ours to refuse.
     text = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
     if text.isdecimal() and int(text) > 0:
         return min(int(text), MAX_THREADS), "OMP_NUM_THREADS"
     cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    quota = min(cgroup_quotas(Path("/")), default=cpus)
+    quota = min(_cgroup_quotas(root), default=cpus)
     return (quota, "the cgroup's CPU quota") if quota < cpus else (min(cpus, MAX_THREADS), "available CPUs")
 
 
 os.register_at_fork(after_in_child=default.cache_clear)  # a child often pins itself to fewer CPUs
 
 
-def cgroup_quotas(root: Path) -> Iterator[int]:
+def _cgroup_quotas(root: Path) -> Iterator[int]:
     """The CPU quota, rounded up, of this process's control groups and of those above them."""
     try:
         groups = [line.split(":", 2) for line in (root / "proc/self/cgroup").read_text().splitlines()]
@@ -61,12 +62,14 @@ def cgroup_quotas(root: Path) -> Iterator[int]:
         group = Path(name.lstrip("/"))
         for folder in (group, *group.parents):
             with contextlib.suppress(OSError, ValueError):  # no such file, or "max"
-                quota, period = map(int, " ".join((mount / folder / file).read_text() for file in files).split())
+                quota, period = map(
+                    int, " ".join((mount / folder / file).read_text() for file in files).split()
+                )
                 if quota > 0:
                     yield math.ceil(quota / period)
 
 
 def _checked(threads: object, what: str) -> int:
-    if isinstance(threads, bool) or not isinstance(threads, SupportsIndex) or not 1 <= operator.index(threads) <= MAX_THREADS:
+    if isinstance(threads, bool) or not isinstance(threads, Integral) or not 1 <= int(threads) <= MAX_THREADS:
         raise ArgumentError(f"{what} must be a whole number from 1 to {MAX_THREADS}, got {threads!r}")
-    return operator.index(threads)
+    return int(threads)

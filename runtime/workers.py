@@ -12,7 +12,9 @@ from .pool import FIRST_SLOT, SLOT_BYTES, Shared, Slot
 
 _new_lock = native.python_api("PyThread_allocate_lock", ctypes.c_void_p)
 _acquire = native.python_api("PyThread_acquire_lock", ctypes.c_int, ctypes.c_void_p, ctypes.c_int)
-_start_thread = native.python_api("PyThread_start_new_thread", ctypes.c_long, ctypes.c_void_p, ctypes.c_void_p)
+_start_thread = native.python_api(
+    "PyThread_start_new_thread", ctypes.c_long, ctypes.c_void_p, ctypes.c_void_p
+)
 
 
 def start(count: int) -> None:
@@ -52,6 +54,7 @@ def _resume_library_calls() -> None:
 def _forget_workers() -> None:
     if native.loaded:
         ctypes.memset(native.loaded.pool, 0, ctypes.sizeof(native.loaded.pool))
+    machine.lock.release()
 
 
 os.register_at_fork(

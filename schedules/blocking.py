@@ -129,7 +129,9 @@ class Nest:
         self.product, self.cpu, self.kc = product, cpu, kc
         a, size = product.a, product.dtype.itemsize
         self.m_fixed = product.exact and not is_tall(product)
-        near = product.layout_fixed and 0 < abs(a.column_stride) * kc <= cpu.l1_bytes  # then any stride will do
+        near = (
+            product.layout_fixed and 0 < abs(a.column_stride) * kc <= cpu.l1_bytes
+        )  # then any stride will do
         self.pack_a = a.dtype != product.dtype or not (a.by_rows or near)
         self.pack_b, self.streaming = reading is Reading.PACKED, reading is Reading.STREAMED
 
@@ -147,9 +149,13 @@ class Nest:
             least = ceil_div(self.strips, room)
             self.down, self.across = 1, column_blocks(product, cpu, threads, least, self.strips)
         else:
-            room = max(LEAST_STRIPS, cpu.l2_bytes // 4 // (kc * self.strip_width)) if self.pack_b else self.strips
+            room = (
+                max(LEAST_STRIPS, cpu.l2_bytes // 4 // (kc * self.strip_width))
+                if self.pack_b
+                else self.strips
+            )
             least = 1 if self.pack_a else ceil_div(self.strips, room)  # wide tasks pack A less often
-            tiles = Blocks(self.row_tiles, self.strips)
+            tiles = self.row_tiles, self.strips
             self.down, self.across = grid(product, cpu, threads, least, tiles, self.pack_a, self.pack_b)
         # An item that no thread count would cut has all of this built in.
         self.whole = self.m_fixed and self.strips <= room and not can_be_cut(product, cpu)

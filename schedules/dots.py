@@ -5,14 +5,14 @@ from typing import NamedTuple
 
 from ..codegen.builder import Function
 from ..codegen.kernel import Frame, Kernel, Launch
-from ..codegen.values import Index, Value, minimum
+from ..codegen.values import Index, Value
 from ..codegen.vectors import Vectors
 from ..core.cpus import CPU
-from .sharing import can_be_cut, column_blocks, cycles
-from .shapes import ladder
 from .matrix import Matrix, either, load_row, pack, padded_row, spans, store_row
 from .numbers import Layout, assemble, late, separate
 from .problem import Product
+from .shapes import ladder
+from .sharing import can_be_cut, column_blocks, cycles
 from .tile import Accumulators, Run, each_tile, even_depth, multiply_step, pieces, share, tile_count, zeros
 from .worklist import Blocks, Worklist, batch_arguments
 
@@ -112,7 +112,7 @@ def _dot_tile(
     for step, count in spans(f, depth, vectors.width):
         rows = [vectors.load(a.element(row, step), a.dtype, count) for row in range(height)]
 
-        def column_of_b(column: int, part: int, step: Index = step, count: Index = count) -> Value:
+        def column_of_b(column: int, part: int) -> Value:
             return vectors.part(vectors.load(b.element(step, column), b.dtype, count), part)
 
         totals.set(multiply_step(vectors, totals.get(), column_of_b, rows))
@@ -123,7 +123,9 @@ def _store(f: Function, vectors: Vectors, c: Matrix, tile: list[list[Value]], ad
     for row, totals in enumerate(tile):
         for column, count in pieces(len(totals), vectors.width):
             target, narrow = c.at(row, column), vectors.narrowed(count)
-            sums = f.variable(vectors.pick(vectors.sums(totals[column : column + count]), range(narrow.width)))
+            sums = f.variable(
+                vectors.pick(vectors.sums(totals[column : column + count]), range(narrow.width))
+            )
             for _ in f.when(add > 0):
                 sums.set(load_row(narrow, target, count) + sums.get())
             store_row(narrow, target, sums.get(), count)

@@ -63,7 +63,11 @@ def spans(f: Function, extent: Index, step: int, unroll: int = 1) -> Iterator[tu
     """Cuts an extent into a loop of whole steps and a rest. Yields each start and length."""
     rest = extent % step if step > 1 else 0
     whole = extent - rest
-    for start in range(0, whole, step) if isinstance(whole, int) and whole <= unroll * step else f.range(0, whole, step):
+    for start in (
+        range(0, whole, step)
+        if isinstance(whole, int) and whole <= unroll * step
+        else f.range(0, whole, step)
+    ):
         yield start, step
     for _ in f.when(rest > 0):
         yield extent - rest, rest
@@ -74,7 +78,9 @@ def load_row(vectors: Vectors, source: Matrix, count: int) -> Value:
     if source.by_rows is True:
         return vectors.load(source.address, source.dtype, count)
     single, narrow = vectors.narrowed(1), vectors.narrowed(count)
-    elements = [single.load(source.element(0, min(i, count - 1)), source.dtype, 1) for i in range(narrow.width)]
+    elements = [
+        single.load(source.element(0, min(i, count - 1)), source.dtype, 1) for i in range(narrow.width)
+    ]
     return resize(join(elements), vectors.type.lanes)
 
 
@@ -113,7 +119,9 @@ def pack(f: Function, vectors: Vectors, source: Matrix, target: Matrix, rows: In
             write(f, vectors.narrowed(1), source.at(done, 0), target.at(done, 0), rows - done, columns, 0)
 
 
-def _pack_transposing(f: Function, vectors: Vectors, source: Matrix, target: Matrix, rows: Index, columns: Index) -> None:
+def _pack_transposing(
+    f: Function, vectors: Vectors, source: Matrix, target: Matrix, rows: Index, columns: Index
+) -> None:
     width, granule = vectors.width, vectors.granule
     # A strip is done in one pass, so that each of its cache lines is written once.
     strip = columns if isinstance(columns, int) and columns <= MAX_STRIP_VECTORS * width else width
@@ -123,7 +131,9 @@ def _pack_transposing(f: Function, vectors: Vectors, source: Matrix, target: Mat
             for row in f.range(first, last, granule):
                 for column in (start + offset for offset in range(0, strip, width)):
                     count = minimum(columns - column, width)
-                    for i, vector in enumerate(load_transposing(vectors, source.at(row, column), depth, count)):
+                    for i, vector in enumerate(
+                        load_transposing(vectors, source.at(row, column), depth, count)
+                    ):
                         target.element(row + i, column).store(vector)
 
 
@@ -133,7 +143,9 @@ def write(
     """Converts any matrix into any other, or adds it. Touches nothing outside either."""
     for contiguous in f.branch(source.by_rows & target.by_rows if vectors.width > 1 else False):
         chunk = vectors if contiguous else vectors.narrowed(1)
-        reading, writing = (source.known_by_rows(), target.known_by_rows()) if contiguous else (source, target)
+        reading, writing = (
+            (source.known_by_rows(), target.known_by_rows()) if contiguous else (source, target)
+        )
         for row in f.range(rows):
             for column, count in spans(f, columns, chunk.width):
                 address = writing.element(row, column)

@@ -1,4 +1,4 @@
-"""Products with a few rows, or a few columns. Reading the large operand once, in order, is all that counts."""
+"""Products with few rows or columns, where all that counts is to read the large operand once, in order."""
 
 from ..codegen.kernel import Launch
 from ..core.cpus import CPU

@@ -41,7 +41,7 @@ def general_width(cpu: CPU) -> int:
 
 
 def general(vectors: Vectors, m: int, n: int, m_fixed: bool, n_fixed: bool, flat: bool) -> Tiling:
-    """Tiles that suit any size. Six rows at most leave registers for their addresses; `flat` ones have two."""
+    """Tiles for any size. Six rows at most leave registers for their addresses; `flat` ones have two."""
     across = max(general_width(vectors.cpu), 4 * flat)
     if n_fixed:
         across = min(across, ceil_div(n, vectors.width))
@@ -62,7 +62,9 @@ def fitted(vectors: Vectors, m: int, n: int, depth: int, b_cycles: float) -> Til
 
     def cycles(tiling: Tiling) -> float:
         return sum(
-            int(tiles) * int(strips) * _tile_cycles(vectors, height, ceil_div(size, vectors.width), depth, b_cycles)
+            int(tiles)
+            * int(strips)
+            * _tile_cycles(vectors, height, ceil_div(size, vectors.width), depth, b_cycles)
             for height, tiles in tiling.rows
             for size, strips in tiling.columns
         )
@@ -89,7 +91,9 @@ def _tilings(vectors: Vectors, m: int, n: int) -> Iterator[Tiling]:
             columns = tuple(Run(size, int(tiles)) for size, tiles in choice if tiles)
             widest = ceil_div(max(run.size for run in columns), vectors.width)
             tallest = min(MAX_HEIGHT, _tallest(vectors, widest)) if widest <= MAX_STRIP_VECTORS else 0
-            counts = {count for height in range(1, tallest + 1) for count in (ceil_div(m, height), m // height)}
+            counts = {
+                count for height in range(1, tallest + 1) for count in (ceil_div(m, height), m // height)
+            }
             for tiles in sorted(count for count in counts if count and ceil_div(m, count) <= tallest):
                 yield Tiling(_balanced(m, tiles), columns)
 

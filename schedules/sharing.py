@@ -6,7 +6,6 @@ from ..codegen.vectors import Vectors
 from ..core.cpus import CPU
 from .problem import Product
 from .shapes import PORTS, ceil_div
-from .worklist import Blocks
 
 MIN_TASK_CYCLES = 8000
 PLENTY = 16  # tasks for each thread, at which cutting items further gains nothing
@@ -34,9 +33,11 @@ def column_blocks(product: Product, cpu: CPU, threads: int, least: int, most: in
     return max(least, min(ceil_div(least, multiple) * multiple, most, _most_tasks(product, cpu)))
 
 
-def grid(product: Product, cpu: CPU, threads: int, least: int, tiles: Blocks, pack_a: bool, pack_b: bool) -> tuple[int, int]:
+def grid(
+    product: Product, cpu: CPU, threads: int, least: int, tiles: tuple[int, int], pack_a: bool, pack_b: bool
+) -> tuple[int, int]:
     """For kernels bound by arithmetic: blocks down and across, with at least `least` across."""
-    most_tasks, row_tiles, strips = _most_tasks(product, cpu), int(tiles.rows), int(tiles.columns)
+    most_tasks, (row_tiles, strips) = _most_tasks(product, cpu), tiles
     if threads == 1 or most_tasks < 2 or product.batch * least >= PLENTY * threads:
         return 1, least
 

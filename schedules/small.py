@@ -8,10 +8,10 @@ from ..codegen.kernel import Frame, Kernel, Launch
 from ..codegen.values import Value
 from ..codegen.vectors import Vectors
 from ..core.cpus import CPU
-from .sharing import cycles
 from .matrix import Matrix, load_row, load_transposing, store_row
 from .numbers import Layout
 from .problem import Product
+from .sharing import cycles
 from .tile import multiply_step, pieces, zeros
 from .worklist import Worklist, batch_arguments
 
@@ -59,7 +59,9 @@ class Small(Kernel):
 
     def _multiply(self, f: Function, vectors: Vectors, a: Matrix, b: Matrix, c: Matrix) -> None:
         columns = pieces(self.n, vectors.width)
-        b_rows = list(zip(*(self._load(vectors, b.at(0, start), count) for start, count in columns), strict=True))
+        b_rows = list(
+            zip(*(self._load(vectors, b.at(0, start), count) for start, count in columns), strict=True)
+        )
         for row in range(self.m):
             tile = zeros(f, vectors, 1, len(columns))
             for step, b_row in enumerate(b_rows):

@@ -24,7 +24,9 @@ def tile_count(runs: Sequence[Run]) -> Index:
     return sum(run.tiles for run in runs)
 
 
-def each_tile(f: Function, runs: Sequence[Run], first: Index, last: Index) -> Iterator[tuple[Index, Index, int]]:
+def each_tile(
+    f: Function, runs: Sequence[Run], first: Index, last: Index
+) -> Iterator[tuple[Index, Index, int]]:
     """The number, position and size of each tile from `first` up to `last`."""
     before: Index = 0
     start: Index = 0
@@ -58,7 +60,9 @@ def pieces(extent: int, step: int) -> list[tuple[int, int]]:
     return [(start, min(step, extent - start)) for start in range(0, extent, step)]
 
 
-def multiply_step(vectors: Vectors, tile: Tile, left: Callable[[int, int], Value], right: Sequence[Value]) -> Tile:
+def multiply_step(
+    vectors: Vectors, tile: Tile, left: Callable[[int, int], Value], right: Sequence[Value]
+) -> Tile:
     """Adds the outer product of a column and a row. `left(row, part)` gives the column, a part at a time.
 
     Each element of the tile thus sums its products one by one, in order, whatever the tile's shape.
@@ -121,7 +125,7 @@ def multiply_panels(
                 for line in range(0, sum(count for _, count in loads) * b.dtype.itemsize, CACHE_LINE):
                     (here.address + ahead + line).prefetch()
             left = [start + step * step_bytes for start in starts]
-            tile = multiply_step(vectors, tile, lambda row, part, left=left: vectors.broadcast(left[row], part), right)
+            tile = multiply_step(vectors, tile, lambda row, part: vectors.broadcast(left[row], part), right)
             here = here.at(1, 0)
         totals.set(tile)
         offset.set((offset.get() + steps * step_bytes).opaque())
@@ -129,10 +133,10 @@ def multiply_panels(
 
     whole = depth - depth % unroll if unroll > 1 else depth
     for steps, start, stop in ((unroll, 0, whole), (1, whole, depth))[: 1 + (unroll > 1)]:
-        if isinstance(start, int) and isinstance(stop, int) and stop - start <= unroll:
+        if isinstance(start, int) and isinstance(stop, int) and stop - start <= max(steps, 2):
             advance(stop - start)
             continue
         end = stop * step_bytes
-        for _ in f.repeat(lambda end=end: offset.get().compare("ne", end), first=start < stop):
+        for _ in f.repeat(lambda: offset.get().compare("ne", end), first=start < stop):
             advance(steps)
     return totals

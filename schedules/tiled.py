@@ -23,7 +23,9 @@ from .numbers import Layout, assemble
 from .tile import Accumulators, Run, Span, each_tile, even_depth, multiply_panels, pieces, position, share
 from .worklist import Blocks, Worklist
 
-SWEEP_ROWS = 8  # of a row-major B are packed across all strips at once: few streams to read, long runs to write
+SWEEP_ROWS = (
+    8  # of a row-major B are packed across all strips at once: few streams to read, long runs to write
+)
 
 
 class Scratch(NamedTuple):
@@ -70,7 +72,9 @@ class Tiled(Kernel):
 
     def summary(self) -> str:
         s = self.schedule
-        sizes = "this shape" if isinstance(s.m, int) else "any row count" if isinstance(s.n, int) else "any size"
+        sizes = (
+            "this shape" if isinstance(s.m, int) else "any row count" if isinstance(s.n, int) else "any size"
+        )
         return f"{s.rows[0].size}x{s.columns[0].size} tiles for {sizes}"
 
     def emit(self, f: Function, frame: Frame) -> None:
@@ -81,7 +85,9 @@ class Tiled(Kernel):
 
 
 class Task:
-    def __init__(self, f: Function, schedule: Schedule, scratch: Value, addresses: list[Value], b_step: Value) -> None:
+    def __init__(
+        self, f: Function, schedule: Schedule, scratch: Value, addresses: list[Value], b_step: Value
+    ) -> None:
         self.f, self.s, self.scratch, self.dtype = f, schedule, scratch, schedule.c.dtype
         self.a, self.b, self.c = (
             Matrix(address, *layout)
@@ -93,17 +99,24 @@ class Task:
 
     def emit(self, row_block: Index, column_block: Index) -> None:
         f, s = self.f, self.s
-        row_tiles, strips = share(s.rows, row_block, s.blocks.rows), share(s.columns, column_block, s.blocks.columns)
+        row_tiles, strips = (
+            share(s.rows, row_block, s.blocks.rows),
+            share(s.columns, column_block, s.blocks.columns),
+        )
         left, sums = position(s.columns, strips[0]), self.c
         if s.scratch.c_panel is not None:
-            sums = Matrix.dense(self.scratch + s.scratch.c_panel, self.dtype, s.scratch.c_stride).at(0, 0 - left)
+            sums = Matrix.dense(self.scratch + s.scratch.c_panel, self.dtype, s.scratch.c_stride).at(
+                0, 0 - left
+            )
         for start in f.range(0, s.k, s.kc):
             depth, b = even_depth(s.k, s.kc, start), self.b.at(start, 0)
             for panel in _batches(f, row_tiles, s.panel_tiles):
                 a = self._pack_a(self.a.at(0, start), depth, *panel)
                 for group in _batches(f, strips, s.group_strips):
                     # A task's only group is still packed from the panel before.
-                    kept = s.panel_tiles is not None and (panel[0] > row_tiles[0]) & equal(group[1] - group[0], strips[1] - strips[0])
+                    kept = s.panel_tiles is not None and (panel[0] > row_tiles[0]) & equal(
+                        group[1] - group[0], strips[1] - strips[0]
+                    )
                     for _ in f.when(equal(kept, 0)):
                         self._pack_b(b, depth, *group)
                     self._tiles(a, b, sums, panel, group, depth, add=start)
@@ -111,7 +124,9 @@ class Task:
             columns = minimum(position(s.columns, strips[1]), s.n) - left
             write(f, self.vectors, sums.at(0, left), self.c.at(0, left), s.m, columns, 0)
 
-    def _tiles(self, a: Matrix, b: Matrix, sums: Matrix, panel: Span, group: Span, depth: Index, add: Index) -> None:
+    def _tiles(
+        self, a: Matrix, b: Matrix, sums: Matrix, panel: Span, group: Span, depth: Index, add: Index
+    ) -> None:
         f, s = self.f, self.s
         for _, row, height in each_tile(f, s.rows, *panel):
             for strip, column, size in each_tile(f, s.columns, *group):
@@ -136,8 +151,17 @@ class Task:
         for _ in f.when(s.pack_b > 0):
             for row in f.range(0, depth, sweep):
                 rows = even_depth(depth, sweep, row) if sweep is not depth else depth
-                for strip, column, size in each_tile(f, s.columns[: 1 if self.ragged else None], first, whole):
-                    pack(f, self.vectors, b.at(row, column), self._strip(strip - first, size).at(row, 0), rows, size)
+                for strip, column, size in each_tile(
+                    f, s.columns[: 1 if self.ragged else None], first, whole
+                ):
+                    pack(
+                        f,
+                        self.vectors,
+                        b.at(row, column),
+                        self._strip(strip - first, size).at(row, 0),
+                        rows,
+                        size,
+                    )
         if self.ragged:  # a last strip that is cut short is always packed, so that tiles load whole vectors
             for strip, column, size in each_tile(f, s.columns, whole, last):
                 target = self._strip(strip - first, size)
@@ -150,7 +174,10 @@ class Task:
     def _pack_a(self, a: Matrix, depth: Index, first: Index, last: Index) -> Matrix:
         """Gives the matrix to read in place of A, with its rows numbered as A's are."""
         s = self.s
-        panel, top = Matrix.dense(self.scratch + s.scratch.a_panel, self.dtype, s.scratch.a_stride), position(s.rows, first)
+        panel, top = (
+            Matrix.dense(self.scratch + s.scratch.a_panel, self.dtype, s.scratch.a_stride),
+            position(s.rows, first),
+        )
         for _ in self.f.when(s.pack_a > 0):
             self._pack_shared(a.at(top, 0), panel, position(s.rows, last) - top, depth)
         return either(s.pack_a > 0, panel.at(0 - top, 0), a)
@@ -160,8 +187,8 @@ class Task:
         if s.prefetching.c:
             row_bytes = size * self.dtype.itemsize
             for row in range(height):
-                for offset in range(row_bytes - 1, -1, -CACHE_LINE):
-                    (c.element(row, 0) + offset).prefetch()
+                for last_byte in range(row_bytes - 1, -1, -CACHE_LINE):
+                    (c.element(row, 0) + last_byte).prefetch()
         start = self.next_b.get()
         for offset in f.range(0, s.prefetching.next_b_bytes, CACHE_LINE):
             (start + offset).prefetch()
@@ -172,9 +199,13 @@ class Task:
         # Packed strips are padded, which spares the last vector a mask.
         loads = [(column, s.width if s.pack_b is True else count) for column, count in pieces(size, s.width)]
         # Unrolling the tiles at the edges would cost more in compiling than it saves.
-        common = size == s.columns[0].size and (height == s.rows[0].size or isinstance(s.m, int))
+        common = size == s.columns[0].size and (
+            height == s.rows[0].size or (isinstance(s.m, int) and s.m < 64)
+        )
         unroll = s.unroll if common else min(s.unroll, 2)
-        return multiply_panels(self.f, self.vectors, a, b, height, loads, depth, unroll, s.prefetching.b_ahead)
+        return multiply_panels(
+            self.f, self.vectors, a, b, height, loads, depth, unroll, s.prefetching.b_ahead
+        )
 
     def _store(self, totals: Accumulators, c: Matrix, size: int, width: Index, add: Index) -> None:
         f, vectors, columns = self.f, self.vectors, pieces(size, self.s.width)
@@ -183,11 +214,16 @@ class Task:
         detour = select(c.by_rows, width, 0) < size
         buffer = Matrix.dense(f.stack(height * row_bytes), self.dtype, row_bytes)
         target = either(detour, buffer, c)
-        places = [[(target.element(row, column), count) for column, count in columns] for row in range(height)]
+        places = [
+            [(target.element(row, column), count) for column, count in columns] for row in range(height)
+        ]
         for _ in f.when(select(detour, 0, add) > 0):
             totals.set(
                 [
-                    [vectors.load(address, self.dtype, count) + total for (address, count), total in zip(*row, strict=True)]
+                    [
+                        vectors.load(address, self.dtype, count) + total
+                        for (address, count), total in zip(*row, strict=True)
+                    ]
                     for row in zip(places, totals.get(), strict=True)
                 ]
             )

@@ -35,5 +35,11 @@ ROWS = (
     _product_row("small", SPECIALISED, small.rejects, small.launch),
     _product_row("direct", SPECIALISED, blocking.rejects_direct, blocking.direct),
     _product_row("blocked", GENERAL, lambda *_: None, blocking.blocked),
-    Row("copy.llvm", GENERAL, lambda *_: None, lambda *_: "strided copy", lambda copy, *_: copying.launch(copy)),
+    Row(
+        "copy.llvm",
+        GENERAL,
+        lambda *_: None,
+        lambda *_: "strided copy",
+        lambda copy, *_: copying.launch(copy),
+    ),
 )

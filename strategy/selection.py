@@ -19,7 +19,9 @@ def ranked(table: Sequence[Row], op: str, target: Target) -> list[Row]:
 class Contest:
     """The rows that compete for one node, as `ranked` gives them, and the one that wins."""
 
-    def __init__(self, node: str, problem: Any, rows: Sequence[Row], target: Target, forced: Row | None) -> None:
+    def __init__(
+        self, node: str, problem: Any, rows: Sequence[Row], target: Target, forced: Row | None
+    ) -> None:
         self.node, self.problem, self.rows, self.target, self.forced = node, problem, rows, target, forced
         self.winner = self._first_willing()
 
@@ -36,7 +38,9 @@ class Contest:
         """The winner, then those that it outranked, then those that refused."""
         winner = self.winner
         summary = winner.summary(self.problem, self.target)
-        yield Candidate(winner.name, winner.priority, "chosen", f"forced; {summary}" if self.forced else summary)
+        yield Candidate(
+            winner.name, winner.priority, "chosen", f"forced; {summary}" if self.forced else summary
+        )
         reasons = {row: self.rejection(row) for row in self.rows if row is not winner}
         for row in (row for row, reason in reasons.items() if reason is None):
             yield Candidate(row.name, row.priority, "outranked", self._defeat(row, winner))

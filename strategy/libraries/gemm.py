@@ -9,10 +9,10 @@ from ...codegen.values import I32, I64, PTR, VOID, WORD, Index, Type, Value, sel
 from ...codegen.vectors import Vectors, lane_type
 from ...core.cpus import CPU
 from ...core.dtypes import DType
-from ...schedules.sharing import cycles
 from ...schedules.matrix import Matrix, pack, padded_row, write
 from ...schedules.numbers import Layout, assemble, late, separate
 from ...schedules.problem import Operand, Product
+from ...schedules.sharing import cycles
 from ...schedules.worklist import Worklist, batch_arguments
 from .library import Binding
 
@@ -78,7 +78,9 @@ def launch(
             scratch_bytes += rows * leading * dtype.itemsize
         # The batch routine silently refuses strides that go backwards or interleave matrices.
         step, spans = product.axes[-1].strides[position], leading * (columns if transposed else rows)
-        regular = step % dtype.itemsize == 0 and (step >= spans * dtype.itemsize or (step == 0 and not is_result))
+        regular = step % dtype.itemsize == 0 and (
+            step >= spans * dtype.itemsize or (step == 0 and not is_result)
+        )
         whole_runs = whole_runs and regular and not staged
         flag = late(TRANSPOSE if transposed else NO_TRANSPOSE)
         arguments.append(Argument(Layout.of(operand, False), staged, late(offset), flag, late(leading)))
@@ -128,7 +130,9 @@ class Gemm(Kernel):
                 f.call(I32, set_threads, before.get())
 
 
-def _multiply(f: Function, call: Call, scratch: Value, addresses: list[Value], steps: list[Value], count: Index) -> None:
+def _multiply(
+    f: Function, call: Call, scratch: Value, addresses: list[Value], steps: list[Value], count: Index
+) -> None:
     dtype = call.c.layout.dtype
     vectors, integer = Vectors.widest(f.cpu, dtype), I32 if call.narrow else I64
     shapes = ((call.a, call.m, call.k), (call.b, call.k, call.n), (call.c, call.m, call.n))
@@ -144,17 +148,25 @@ def _multiply(f: Function, call: Call, scratch: Value, addresses: list[Value], s
         slot.store(f.vector(real.type, (number, 0)))
         return slot
 
-    seen = []
+    def matrix(argument: Argument, rows: Index, columns: Index, address: Value, step: Value) -> list[Value]:
+        """The library's arguments for one operand."""
+        if not call.batched:
+            return [address, whole(argument.leading)]
+        # Even a batch of one needs a stride that the routine accepts.
+        span = argument.leading * select(argument.transposition > NO_TRANSPOSE, columns, rows)
+        return [address, whole(argument.leading), whole(select(count > 1, step, span))]
+
+    matrices = []
     for (argument, rows, columns), address, step in zip(shapes, addresses, steps, strict=True):
         given = Matrix(address, *argument.layout)
         staged = Matrix.dense(scratch + argument.scratch_offset, dtype, argument.leading * dtype.itemsize)
         if argument.staged and argument is not call.c:
             f.call_shared(pack, vectors, given, staged, rows, columns)
-        stride = select(count > 1, step, argument.leading * select(argument.transposition > NO_TRANSPOSE, columns, rows))
-        seen.append([(staged if argument.staged else given).address, whole(argument.leading), *[whole(stride)] * call.batched])
+        matrices.append(matrix(argument, rows, columns, staged.address if argument.staged else address, step))
+    a, b, c = matrices
     flags = (whole(flag, I32) for flag in (ROW_MAJOR, call.a.transposition, call.b.transposition))
-    sizes = map(whole, (call.m, call.n, call.k))
+    sizes, items = map(whole, (call.m, call.n, call.k)), [whole(count)] if call.batched else []
     function = f.value(call.function).cast("inttoptr", PTR)
-    f.call(VOID, function, *flags, *sizes, factor(1), *seen[0], *seen[1], factor(0), *seen[2], *[whole(count)] * call.batched)
+    f.call(VOID, function, *flags, *sizes, factor(1), *a, *b, factor(0), *c, *items)
     if call.c.staged:
         write(f, vectors, staged, given, call.m, call.n, 0)

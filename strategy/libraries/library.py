@@ -55,7 +55,9 @@ class Library:
             except (OSError, UnavailableError) as error:
                 failures.append(str(error))
         if chosen:
-            raise UnavailableError(f"{self.name} was not found at {self.variable}: {failures[0]}. {self.remedy}")
+            raise UnavailableError(
+                f"{self.name} was not found at {self.variable}: {failures[0]}. {self.remedy}"
+            )
         tried = "".join(f"\n  {failure}" for failure in failures)
         raise UnavailableError(
             f"{self.name} was not found. {self.remedy}, or set {self.variable} to its file. Tried:{tried}"

@@ -31,7 +31,11 @@ def _places() -> Iterator[str]:
     import importlib.metadata  # slow to import, and needed only here
 
     with contextlib.suppress(importlib.metadata.PackageNotFoundError):
-        yield from (os.path.normpath(file.locate()) for file in importlib.metadata.files("mkl") or () if file.match(_PATTERN))
+        yield from (
+            os.path.normpath(file.locate())
+            for file in importlib.metadata.files("mkl") or ()
+            if file.match(_PATTERN)
+        )
     for prefix in filter(None, (sys.prefix, os.environ.get("CONDA_PREFIX"), os.environ.get("MKLROOT"))):
         for folder in ("lib", "lib/intel64"):
             yield from map(str, sorted(Path(prefix, folder).glob(_PATTERN), reverse=True))

@@ -1,0 +1,30 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+.PHONY: demo test lint bench
+
+demo: $(VENV)/has-base
+	$(BIN)/python examples/demo.py
+
+test: lint
+	$(BIN)/pytest
+
+# mypy cannot see through an editable install's folder mapping, so it checks a real one.
+lint: $(VENV)/has-test
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	rm -rf build
+	$(BIN)/pip install --quiet --no-deps --no-compile --target build/typed .
+	MYPYPATH=build/typed $(BIN)/mypy -p stratagemm
+
+bench: $(VENV)/has-bench
+	$(BIN)/python benchmarks/compare.py --chart docs/speed.png
+	$(BIN)/python benchmarks/overheads.py
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/has-%: pyproject.toml | $(BIN)/python
+	$(BIN)/pip install --quiet --editable '.$(if $(filter base,$*),,[$*])'
+	touch $@

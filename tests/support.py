@@ -1,0 +1,165 @@
+"""What many tests share: data, layouts, guarded memory and one implementation at a time."""
+
+import ctypes
+import importlib.metadata
+import mmap
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import stratagemm as sg
+from stratagemm.strategy import table
+
+ROOT = Path(__file__).parents[1]
+FLOATS = ("float32", "float64", "complex64", "complex128")
+DTYPES = (*FLOATS, "int32", "int64")
+HAS_MKL = any(importlib.metadata.distributions(name="mkl"))
+needs_mkl = pytest.mark.skipif(not HAS_MKL, reason="MKL is not installed")
+
+PRODUCT_ROWS = {row.name: row for row in table.rows() if row.op == "batch_matmul"}
+GENERATED = [name for name, row in PRODUCT_ROWS.items() if row.provider == "llvm"]
+IMPLEMENTATIONS = [
+    pytest.param(name, marks=[needs_mkl] * (row.provider == "mkl"), id=name.rpartition(".")[2])
+    for name, row in PRODUCT_ROWS.items()
+]
+TARGETS = ["llvm", "llvm -libs=cblas", pytest.param("llvm -libs=mkl", marks=needs_mkl)]
+
+
+def target_of(name):
+    provider = PRODUCT_ROWS[name].provider
+    return "llvm" if provider == "llvm" else f"llvm -libs={provider}"
+
+
+def integers(shape, dtype, seed=0):
+    """Small whole numbers, whose products are exact in every dtype."""
+    rng = np.random.default_rng([seed, *shape])
+    imaginary = 1j * rng.integers(-4, 5, shape) if np.dtype(dtype).kind == "c" else 0
+    return np.asarray(rng.integers(-4, 5, shape) + imaginary).astype(dtype)
+
+
+def normals(shape, dtype, seed=0):
+    rng = np.random.default_rng([seed, *shape])
+    imaginary = 1j * rng.standard_normal(shape) if np.dtype(dtype).kind == "c" else 0
+    return (rng.standard_normal(shape) + imaginary).astype(dtype)
+
+
+def reference(a, b):
+    """In a wider type, and without any BLAS."""
+    wide = {"f": np.longdouble, "c": np.clongdouble}.get(np.result_type(a, b).kind, np.int64)
+    return np.matmul(a.astype(wide), b.astype(wide))
+
+
+def poison(dtype):
+    return np.nan if np.dtype(dtype).kind in "fc" else -12345
+
+
+def guarded(shape, dtype, at_end):
+    """A poisoned array that touches a protected page, at its end or at its start."""
+    size, page = int(np.prod(shape)) * np.dtype(dtype).itemsize, mmap.PAGESIZE
+    inner = -(-size // page) * page
+    memory = np.frombuffer(mmap.mmap(-1, inner + 2 * page, flags=mmap.MAP_PRIVATE), np.uint8)
+    for offset in (0, page + inner):
+        assert (
+            ctypes.CDLL(None).mprotect(ctypes.c_void_p(memory.ctypes.data + offset), ctypes.c_size_t(page), 0)
+            == 0
+        )
+    start = page + (inner - size if at_end else 0)
+    array = memory[start : start + size].view(dtype).reshape(shape)
+    array[...] = poison(dtype)
+    return array
+
+
+# For a stack of (batch, rows, columns): the shape of the memory, and the view of it.
+LAYOUTS = {
+    "c": (lambda b, r, c: (b, r, c), lambda x: x),
+    "transposed": (lambda b, r, c: (b, c, r), lambda x: x.mT),
+    "padded": (lambda b, r, c: (b, r + 1, c + 3), lambda x: x[:, 1:, 3:]),
+    "every second column": (lambda b, r, c: (b, r, 2 * c), lambda x: x[:, :, 1::2]),
+    "reversed rows": (lambda b, r, c: (b, r, c), lambda x: x[:, ::-1]),
+    "reversed": (lambda b, r, c: (b, r, c), lambda x: x[::-1, ::-1, ::-1]),
+    "heads": (lambda b, r, c: (r, b, c), lambda x: x.transpose(1, 0, 2)),
+    "batch last": (lambda b, r, c: (r, c, b), lambda x: x.transpose(2, 0, 1)),
+}
+
+
+def laid_out(shape, dtype, layout, at_end=True):
+    """Guarded, poisoned memory, and the view of it that has this shape."""
+    memory_shape, view = LAYOUTS[layout]
+    memory = guarded(memory_shape(*shape), dtype, at_end)
+    return memory, view(memory)
+
+
+def product_graph(a, b, named=False, transposed=(False, False)):
+    """`named` leaves the sizes of the matrices to the call. A transposed operand's input is its `.mT`."""
+    graph, operands = sg.Graph(), []
+    for name, array, names, flip in zip("ab", (a, b), ("mk", "kn"), transposed, strict=True):
+        sizes = tuple(names) if named else array.shape[-2:]
+        value = graph.input(name, (*array.shape[:-2], *sizes[:: -1 if flip else 1]), array.dtype.name)
+        operands.append(value.mT if flip else value)
+    graph.output("c", sg.matmul(*operands))
+    return graph
+
+
+def run(name, a, b, out=None, named=False, target=None):
+    """Multiplies through one implementation. Gives None if that refuses the problem."""
+    transposed = [x.strides[-2] == x.itemsize != x.strides[-1] for x in (a, b)]
+    try:
+        module = sg.compile(
+            product_graph(a, b, named, transposed), target or target_of(name), force={"c": name}
+        )
+        return module(*(x.mT if flip else x for x, flip in zip((a, b), transposed, strict=True)), out=out)
+    except sg.SelectionError:
+        return None
+
+
+def check_exact(name, shape, dtype, layouts=("c", "c", "c"), named=False, target=None):
+    """Whether the implementation took the problem. If so it was exact, and touched nothing else."""
+    batch, m, n, k = shape
+    for at_end in (True, False):
+        shapes = ((batch, m, k), (batch, k, n), (batch, m, n))
+        memories, (a, b, c) = zip(
+            *(laid_out(s, dtype, layout, at_end) for s, layout in zip(shapes, layouts, strict=True)),
+            strict=True,
+        )
+        a[...], b[...] = integers(a.shape, dtype, 1), integers(b.shape, dtype, 2)
+        before = [memory.tobytes() for memory in memories]
+        poison_scratch()
+        if run(name, a, b, c, named, target) is None:
+            return False
+        np.testing.assert_array_equal(c, reference(a, b), f"{name} {shape} {dtype} {layouts}")
+        c[...] = poison(dtype)
+        assert [memory.tobytes() for memory in memories] == before
+    return True
+
+
+def poison_scratch():
+    from stratagemm.runtime import workspace
+
+    workspace.shared.buffer[: 2**20] = 0xFF
+
+
+def python(code, *arguments, timeout=120, **environment):
+    """Runs code in a new interpreter, and gives what it printed."""
+    prelude = "import os, sys, threading, time\nimport numpy as np\nimport stratagemm as sg\n"
+    done = subprocess.run(
+        [
+            sys.executable,
+            "-W",
+            "ignore::DeprecationWarning",
+            "-c",
+            prelude + textwrap.dedent(code),
+            *arguments,
+        ],
+        env=os.environ | {name: str(value) for name, value in environment.items()},
+        cwd=ROOT / "tests",
+        capture_output=True,
+        text=True,
+        timeout=timeout,
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout

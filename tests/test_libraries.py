@@ -1,0 +1,98 @@
+import ctypes.util
+import importlib.metadata
+import re
+
+import numpy as np
+import pytest
+from support import FLOATS, integers, needs_mkl, product_graph, python
+
+import stratagemm as sg
+
+# A process of its own keeps a second BLAS away from the other tests.
+CHECK = """
+    from support import FLOATS, check_exact, product_graph
+    for dtype in FLOATS:
+        for layouts in [("c",) * 3, ("transposed",) * 3, ("reversed", "heads", "batch last")]:
+            assert check_exact("batch_matmul.cblas", (3, 17, 9, 31), dtype, layouts)
+    a = np.ones((2, 2), "f4")
+    print(sg.compile(product_graph(a, a), "llvm -libs=cblas").explain())
+"""
+
+
+def openblas32():
+    return next(
+        str(file.locate())
+        for file in importlib.metadata.files("scipy-openblas32")
+        if "libscipy_openblas" in file.name
+    )
+
+
+def test_numpys_own_blas_is_the_default_cblas():
+    a = np.ones((2, 2), "f4")
+    version = np.show_config("dicts")["Build Dependencies"]["blas"]["version"]
+    assert (
+        version in sg.compile(product_graph(a, a), "llvm -libs=cblas").explain().nodes[0].candidates[0].reason
+    )
+
+
+def test_a_cblas_with_32_bit_integers():
+    assert "scipy_cblas_sgemm," in python(CHECK, STRATAGEMM_CBLAS_PATH=openblas32())
+
+
+@pytest.mark.parametrize("library", ["openblas", "blis"])
+def test_the_systems_libraries(library):
+    if not (path := ctypes.util.find_library(library)):
+        pytest.skip(f"the system has no {library}")
+    assert " cblas_sgemm," in python(CHECK, STRATAGEMM_CBLAS_PATH=path)
+
+
+def test_sizes_and_strides_past_32_bits_never_reach_a_32_bit_library():
+    code = """
+        import test_faults
+        test_faults.test_offsets_past_two_to_the_31("batch_matmul.cblas", 1)
+        graph = sg.Graph()
+        graph.output("c", graph.input("a", (1, "k")) @ graph.input("b", ("k", 1)))
+        print(sg.compile(graph, "llvm -libs=cblas").explain(k=2**31))
+    """
+    assert re.search(
+        "rejected +a size is past the 32-bit integers", python(code, STRATAGEMM_CBLAS_PATH=openblas32())
+    )
+
+
+@needs_mkl
+@pytest.mark.parametrize("interface", ["LP64", "ILP64"])
+def test_mkl_itself_reports_one_batched_call_for_each_product(interface):
+    code = """
+        from support import FLOATS, integers
+        for dtype in FLOATS:
+            a, b = integers((8, 5, 6), dtype), integers((8, 6, 7), dtype)
+            assert np.array_equal(sg.matmul(a, b[:1], target="llvm -libs=mkl"), a @ b[:1])
+    """
+    printed = python(code, MKL_VERBOSE=1, MKL_INTERFACE_LAYER=interface)
+    assert re.findall(r"MKL_VERBOSE (\w)GEMM_BATCH_STRIDED", printed) == list("SDCZ")
+
+
+@needs_mkl
+def test_mkl_keeps_to_our_thread_count_and_gets_its_own_back():
+    code = """
+        a = np.ones((2, 300, 300), "f4")
+        for threads in (1, 64):
+            sg.set_num_threads(threads)
+            sg.matmul(a, a, target="llvm -libs=mkl")
+    """
+    assert re.findall(r"NThr:(\d+)", python(code, MKL_VERBOSE=1, MKL_NUM_THREADS=2, MKL_DYNAMIC="FALSE")) == [
+        "1",
+        "2",
+    ]
+
+
+@pytest.mark.parametrize(("library", "remedy"), [("mkl", "pip install mkl"), ("cblas", "apt install")])
+@pytest.mark.parametrize("path", ["/absent/lib.so", __file__, ctypes.util.find_library("m")])
+def test_a_missing_or_wrong_library_is_an_error_with_its_remedy(library, remedy, path, monkeypatch):
+    monkeypatch.setenv(f"STRATAGEMM_{library.upper()}_PATH", path)
+    a, out = integers((3, 11, 11), FLOATS[0]), np.ones((3, 11, 11), "f4")
+    with pytest.raises(sg.UnavailableError, match=remedy):
+        sg.compile(product_graph(a, a), f"llvm -libs={library}")
+    with pytest.raises(sg.UnavailableError, match=re.escape(path)):
+        sg.matmul(a, a, out=out, target=f"llvm -libs={library}")
+    assert (out == 1).all()

@@ -1,0 +1,89 @@
+"""The examples, docs, benchmarks and packaging."""
+
+import ast
+import os
+import re
+import shutil
+import subprocess
+import sys
+
+import pytest
+from support import ROOT
+
+# Each layer, and those that it may import.
+LAYERS = {
+    "core": "",
+    "codegen": "core",
+    "graph": "core",
+    "runtime": "core codegen",
+    "schedules": "core codegen",
+    "strategy": "core codegen graph runtime schedules",
+    "lowering": "core codegen graph runtime schedules strategy",
+    "frontends": "core codegen graph runtime schedules strategy lowering",
+}
+
+
+def run(*command, **options):
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, **options)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("examples/*.py")), ids=lambda path: path.name)
+def test_examples(path):
+    assert "chosen" in run(sys.executable, path, env=os.environ | {"STRATAGEMM_MKL_PATH": "/absent"})
+
+
+@pytest.mark.parametrize(
+    "path", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda path: path.name
+)
+def test_the_docs_code_runs_and_their_links_lead_somewhere(path):
+    text = path.read_text()
+    run(sys.executable, "-c", "\n".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL)))
+    for link in re.findall(r"\]\((?!https?:)([^)#]+)", text):
+        assert (path.parent / link).exists(), link
+
+
+def test_the_comparison_gives_a_table_and_a_chart(tmp_path):
+    options = ["--suite", "small", "--seed", 0, "--count", 2, "--peers", "numpy", "--rounds", 1]
+    printed = run(sys.executable, ROOT / "benchmarks/compare.py", *options, "--chart", tmp_path / "chart.png")
+    assert "small, arrays: geometric mean" in printed
+    assert (tmp_path / "chart.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize("layer", LAYERS)
+def test_imports_go_one_way(layer):
+    for path in (ROOT / layer).rglob("*.py"):
+        depth = len(path.relative_to(ROOT).parts)
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.ImportFrom) and node.level == depth:
+                assert node.module.partition(".")[0] in LAYERS[layer].split(), path
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_an_install_outside_the_checkout_adds_one_name_and_works(source, tmp_path):
+    copy, site, pip = tmp_path / "copy", tmp_path / "site", [sys.executable, "-m", "pip", "--quiet"]
+    shutil.copytree(ROOT, copy, ignore=shutil.ignore_patterns(".*", "build", "*.egg-info", "__pycache__"))
+    if source == "wheel":
+        run(*pip, "wheel", "--no-deps", "--wheel-dir", tmp_path, copy)
+        (requirement,) = tmp_path.glob("*.whl")
+    else:
+        git = ["git", "-c", "user.name=test", "-c", "user.email=test@example.com", "-C", copy]
+        for arguments in (["init"], ["add", "."], ["commit", "--message=test"]):
+            run(*git, *arguments)
+        requirement = f"git+{copy.as_uri()}"
+    run(*pip, "install", "--no-deps", "--target", site, requirement)
+    assert {path.name for path in site.iterdir() if path.suffix != ".dist-info"} == {"bin", "stratagemm"}
+
+    for layer in LAYERS:  # a user's own modules may have the layers' names
+        (tmp_path / f"{layer}.py").write_text("raise SystemExit('imported the wrong module')")
+    code = f"""
+import sys
+sys.meta_path[:] = [finder for finder in sys.meta_path if "editable" not in repr(finder)]
+import stratagemm
+assert stratagemm.__file__.startswith({str(site)!r})
+exec(open({str(ROOT / "examples/demo.py")!r}).read())
+"""
+    assert "Both agree" in run(
+        sys.executable, "-c", code, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(site)}
+    )
