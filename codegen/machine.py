@@ -12,6 +12,8 @@ import llvmlite.binding as llvm
 
 from ..core.cpus import CPU, GENERIC
 
+llvm.initialize_all_targets()
+llvm.initialize_all_asmprinters()
 VERSION = ".".join(map(str, llvm.llvm_version_info))
 
 # Branching to a 32-bit division triples the blocks that LLVM must compile, round code that is never hot.
@@ -92,7 +94,6 @@ def _passes() -> Any:
 
 
 def _target_machine(cpu: CPU, opt_level: int) -> Any:
-    _initialise()
     return llvm.Target.from_triple(cpu.triple).create_target_machine(
         cpu=GENERIC[cpu.architecture],
         features=",".join([*(f"+{feature}" for feature in cpu.features), *_TUNING[cpu.architecture]]),
@@ -100,9 +101,3 @@ def _target_machine(cpu: CPU, opt_level: int) -> Any:
         reloc="pic",
         codemodel="small",
     )
-
-
-@functools.cache
-def _initialise() -> None:
-    llvm.initialize_all_targets()
-    llvm.initialize_all_asmprinters()

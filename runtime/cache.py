@@ -1,11 +1,9 @@
 """Object code on disk: one checksummed file an entry. Anything wrong with it is only a miss."""
 
 import contextlib
-import functools
 import hashlib
 import os
 import stat
-import sys
 import tempfile
 from pathlib import Path
 
@@ -26,7 +24,7 @@ def folder() -> Path:
 
 
 def key(description: str) -> str:
-    return hashlib.sha256(f"{description}|{machine.VERSION}|{_source_digest()}".encode()).hexdigest()
+    return hashlib.sha256(f"{description}|{machine.VERSION}|{_SOURCE}".encode()).hexdigest()
 
 
 def read(key: str) -> bytes | None:
@@ -69,10 +67,11 @@ def _checksum(key: str, code: bytes) -> bytes:
     return hashlib.sha256(key.encode() + code).digest()
 
 
-@functools.cache
 def _source_digest() -> str:
-    digest, root = hashlib.sha256(), __name__.partition(".")[0]
-    for layer in _LAYERS:
-        for path in sorted(Path(sys.modules[f"{root}.{layer}"].__path__[0]).rglob("*.py")):
-            digest.update(path.read_bytes())
-    return digest.hexdigest()
+    root = Path(__file__).parents[1]
+    sources = (path.read_bytes() for layer in _LAYERS for path in sorted((root / layer).rglob("*.py")))
+    return hashlib.sha256(b"".join(sources)).hexdigest()
+
+
+# Read at import: an upgrade may replace the files while this process still runs the old code.
+_SOURCE = _source_digest()

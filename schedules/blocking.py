@@ -219,7 +219,9 @@ def _tiling(product: Product, vectors: Vectors, kc: int, reading: Reading) -> Ti
 def _unroll(kc: int | None, vectors: Vectors, tiling: Tiling) -> int:
     """Steps in one pass of the inner loop: about 64 multiply-adds, and none left over if that can be."""
     step = tiling.rows[0].size * ceil_div(tiling.columns[0].size, vectors.width) * vectors.parts
-    most = max(1, min(8, 64 // step))
+    # Separate multiplies are hoisted by LLVM until they spill, and are slow enough to hide the loop anyway.
+    fused = vectors.type.is_float and vectors.cpu.fuses_multiply_add
+    most = max(1, min(8, 64 // step)) if fused else 1
     if kc is None:
         return 1 << most.bit_length() - 1
     return min(range(most, most // 2, -1), key=lambda unroll: kc % unroll) if kc > most else kc
