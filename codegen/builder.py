@@ -10,6 +10,7 @@ A body whose condition is known while building is emitted bare or not at all.
 """
 
 import itertools
+import struct
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -26,7 +27,7 @@ class Unit:
 
     def __init__(self, cpu: CPU) -> None:
         self.cpu = cpu
-        self._globals: list[str] = []
+        self._globals: dict[str, str] = {}
         self._functions: list[Function] = []
         self.subroutines: dict[Hashable, Function] = {}
 
@@ -38,7 +39,7 @@ class Unit:
 
     def reserve(self, name: str, size: int) -> None:
         """Define a global of zeroed bytes."""
-        self._globals.append(f"@{name} = dso_local global [{size} x i8] zeroinitializer, align 128")
+        self._globals[name] = f"@{name} = dso_local global [{size} x i8] zeroinitializer, align 128"
 
     def __str__(self) -> str:
         cpu = self.cpu
@@ -48,7 +49,7 @@ class Unit:
             f'attributes #0 = {{ nounwind "tune-cpu"="{tuning}" '
             f'"min-legal-vector-width"="{cpu.vector_bytes * 8}" "prefer-vector-width"="512" }}'
         )
-        parts = [f'target triple = "{cpu.triple}"', *self._globals, *map(str, self._functions), attributes]
+        parts = [f'target triple = "{cpu.triple}"', *self._globals.values(), *map(str, self._functions), attributes]
         return "\n\n".join(parts) + "\n"
 
 
@@ -88,13 +89,17 @@ class Function:
     def do(self, instruction: str) -> None:
         self._lines.append(f"  {instruction}")
 
-    def value(self, number: Index, type: Type = I64) -> Value:
-        """A value as it is, or an int as a constant of this type, in every lane."""
+    def value(self, number: Value | float, type: Type = I64) -> Value:
+        """A value as it is, or a number as a constant of this type, in every lane."""
         if isinstance(number, Value):
             return number
         if number == 0:
             return Value(self, type, "zeroinitializer" if type.lanes or type.is_float or type == PTR else "0")
-        text = f"{number}.0" if type.is_float else str(int(number))
+        if type.is_float:  # LLVM wants the bits of a double that the type holds exactly
+            exact = struct.unpack("f", struct.pack("f", number))[0] if type.bits == 32 else number
+            text = f"0x{struct.pack('>d', exact).hex()}"
+        else:
+            text = str(int(number))
         return Value(self, type, f"splat ({type.scalar} {text})" if type.lanes else text)
 
     def vector(self, type: Type, numbers: Sequence[int]) -> Value:

@@ -37,6 +37,10 @@ class Kernel(ABC):
     @abstractmethod
     def emit(self, f: Function, frame: Frame) -> None: ...
 
+    def emit_item(self, f: Function, addresses: list[Value], scratch: Value) -> None:
+        """One whole item, for a kernel that has no late numbers and is part of a chain."""
+        raise TypeError(f"{type(self).__name__} cannot be part of a chain")
+
     def ir(self, cpu: CPU) -> str:
         unit = Unit(cpu)
         f = unit.function(SYMBOL, I64, [PTR, PTR, PTR, I64, I64, PTR])
@@ -56,3 +60,5 @@ class Launch:
     cycles: float  # an estimate for one core, which decides how many threads are worth waking
     scratch_bytes: int = 0
     calls_library: bool = False  # then it runs on the calling thread, and the library has the cores
+    may_fail: bool = False  # then it runs on one thread, and gives a status other than 0 if it does
+    prepacked: int = 0  # if not 0, the kernel's second operand is a constant packed in strips so wide

@@ -50,68 +50,78 @@ class Value:
 
     __bool__ = __int__
 
-    def _apply(self, instruction: str, other: "Index", result: Type | None = None) -> "Value":
+    def apply(self, instruction: str, other: "Value | float", result: Type | None = None) -> "Value":
         operand = self.function.value(other, self.type)
         return self.function.emit(result or self.type, f"{instruction} {self}, {operand.name}")
 
-    def __add__(self, other: "Index") -> "Value":
-        if other == 0:
+    def __add__(self, other: "Value | float") -> "Value":
+        if other == 0 and not self.type.is_float:
             return self
         if self.type == PTR:
             return self.function.emit(PTR, f"getelementptr i8, {self}, {self.function.value(other)}")
-        return self._apply("fadd" if self.type.is_float else "add", other)
+        return self.apply("fadd" if self.type.is_float else "add", other)
 
-    def __sub__(self, other: "Index") -> "Value":
-        return self if other == 0 else self._apply("fsub" if self.type.is_float else "sub", other)
+    def __sub__(self, other: "Value | float") -> "Value":
+        return self if other == 0 else self.apply("fsub" if self.type.is_float else "sub", other)
 
     def __rsub__(self, other: int) -> "Value":
         return self.function.value(other, self.type) - self
 
-    def __mul__(self, other: "Index") -> "Value":
+    def __mul__(self, other: "Value | float") -> "Value":
         if other == 1:
             return self
-        return self._apply("fmul" if self.type.is_float else "mul", other)
+        return self.apply("fmul" if self.type.is_float else "mul", other)
 
     def __neg__(self) -> "Value":
         return self.function.emit(self.type, f"fneg {self}") if self.type.is_float else 0 - self
 
+    def __truediv__(self, other: "Value | float") -> "Value":
+        return self.apply("fdiv", other)
+
     # Only counts and positions are divided, so neither side is negative.
     def __floordiv__(self, other: "Index") -> "Value":
-        return self if other == 1 else self._apply("udiv", other)
+        return self if other == 1 else self.apply("udiv", other)
 
     def __rfloordiv__(self, other: int) -> "Value":
         return self.function.value(other) // self
 
     def __mod__(self, other: "Index") -> "Value":
-        return self._apply("urem", other)
+        return self.apply("urem", other)
 
     def __and__(self, other: "Index") -> "Value":
-        return self._apply("and", other)
+        return self.apply("and", other)
 
     def __or__(self, other: "Index") -> "Value":
-        return self._apply("or", other)
+        return self.apply("or", other)
 
     def __xor__(self, other: "Index") -> "Value":
-        return self._apply("xor", other)
+        return self.apply("xor", other)
 
     def __invert__(self) -> "Value":
         return self ^ -1
 
     __radd__, __rmul__, __rand__, __ror__ = __add__, __mul__, __and__, __or__
 
-    def compare(self, predicate: str, other: "Index") -> "Value":
-        return self._apply(f"icmp {predicate}", other, BOOL.vector(self.type.lanes))
+    def compare(self, predicate: str, other: "Value | float") -> "Value":
+        """`predicate` is spelled as for integers. Of floats, only "ne" holds for a NaN."""
+        instruction = f"icmp {predicate}"
+        if self.type.is_float:
+            instruction = "fcmp une" if predicate == "ne" else f"fcmp o{predicate[-2:]}"
+        return self.apply(instruction, other, BOOL.vector(self.type.lanes))
 
-    def __lt__(self, other: "Index") -> "Value":
+    def shifted(self, instruction: str, bits: int) -> "Value":
+        return self.apply(instruction, bits)
+
+    def __lt__(self, other: "Value | float") -> "Value":
         return self.compare("slt", other)
 
-    def __le__(self, other: "Index") -> "Value":
+    def __le__(self, other: "Value | float") -> "Value":
         return self.compare("sle", other)
 
-    def __gt__(self, other: "Index") -> "Value":
+    def __gt__(self, other: "Value | float") -> "Value":
         return self.compare("sgt", other)
 
-    def __ge__(self, other: "Index") -> "Value":
+    def __ge__(self, other: "Value | float") -> "Value":
         return self.compare("sge", other)
 
     def cast(self, instruction: str, to: Type) -> "Value":
@@ -155,7 +165,7 @@ def select(condition: Index, then: Index, otherwise: Index) -> Index:
     return choose(condition, condition.function.value(then), otherwise)
 
 
-def choose(condition: Index, then: Value, otherwise: Index) -> Value:
+def choose(condition: Index, then: Value, otherwise: Value | float) -> Value:
     """`select` where the result is always a run-time value."""
     other = then.function.value(otherwise, then.type)
     if not isinstance(condition, Value):

@@ -3,17 +3,19 @@
 Widths and counts are in elements. A complex element fills two neighbouring lanes, real part first.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from ..core.cpus import CPU
 from ..core.dtypes import DType, parts
+from .builder import Function
 from .values import BOOL, I32, VOID, Index, Type, Value
 
 GRANULE_BYTES = 16  # shuffles are cheap within pieces of this size, on every instruction set
 
 
 def lane_type(dtype: DType) -> Type:
+    """In memory. In registers a bool is one bit."""
     bits = dtype.itemsize * 8 // parts(dtype)
     return Type({32: "float", 64: "double"}[bits] if dtype.kind in "fc" else f"i{bits}")
 
@@ -72,7 +74,7 @@ class Vectors(NamedTuple):
 
     @property
     def type(self) -> Type:
-        return lane_type(self.dtype).vector(self.width * self.parts)
+        return (BOOL if self.dtype.kind == "b" else lane_type(self.dtype)).vector(self.width * self.parts)
 
     @property
     def granule(self) -> int:
@@ -100,16 +102,18 @@ class Vectors(NamedTuple):
         if isinstance(lanes, int) and not (self._masks_loads(type) and lanes != power_of_two(lanes)):
             raw = resize(address.load(type.vector(lanes)), type.lanes)
         else:
-            mask = _first_lanes(address, type, lanes)
+            mask = _first_lanes(f, type, lanes)
             raw = f.call(type, f"llvm.masked.load.{type.mangled}.p0", address, mask, f.value(0, type))
-        return self._convert(raw, stored)
+        return self.convert(raw.compare("ne", 0) if stored.kind == "b" else raw, stored)
 
     def store(self, address: Value, vector: Value, count: Index) -> None:
         """Stores the first `count` elements and writes nothing past them."""
+        if self.dtype.kind == "b":
+            vector = vector.cast("zext", lane_type(self.dtype).vector(vector.type.lanes))
         f, type, lanes = address.function, vector.type, count * self.parts
         plain = isinstance(lanes, int) and lanes == power_of_two(lanes)
         if not plain and "avx512vl" in self.cpu.features and type.bits >= 32:
-            mask = _first_lanes(address, type, lanes)
+            mask = _first_lanes(f, type, lanes)
             f.call(VOID, f"llvm.masked.store.{type.mangled}.p0", vector, address, mask)
         elif isinstance(lanes, int):  # AVX's masked store is very slow on AMD's CPUs
             address.store(resize(vector, lanes))
@@ -132,12 +136,16 @@ class Vectors(NamedTuple):
     def _masks_loads(self, type: Type) -> bool:
         return "avx" in self.cpu.features and type.bits >= 32
 
-    def _convert(self, raw: Value, stored: DType) -> Value:
+    def convert(self, raw: Value, stored: DType) -> Value:
+        """As NumPy's `astype`, but floats saturate on their way to integers."""
         if stored == self.dtype:
             return raw
+        if self.dtype.kind == "b":
+            return raw.compare("ne", 0)
         source, target = raw.type, lane_type(self.dtype).vector(raw.type.lanes)
-        if stored.kind == "b":
-            raw = raw.compare("ne", 0)
+        if source.is_float and not target.is_float:
+            name = f"llvm.fpto{'s' if self.dtype.kind == 'i' else 'u'}i.sat.{target.mangled}.{source.mangled}"
+            return raw.function.call(target, name, raw)
         if source.is_float:
             instruction = "fpext" if target.bits > source.bits else "fptrunc"
         elif target.is_float:
@@ -148,6 +156,21 @@ class Vectors(NamedTuple):
         if parts(stored) == self.parts:
             return converted
         return shuffle(converted, [lane for real in range(self.width) for lane in (real, self.width)])
+
+    def spread(self, vector: Value) -> Value:
+        """One lane for each element, in all of that element's lanes."""
+        return shuffle(vector, [lane // self.parts for lane in range(self.type.lanes)])
+
+    def first(self, f: Function, count: Index) -> Value:
+        """A mask of the first `count` elements. The count may be negative, or past the width."""
+        return _first_lanes(f, self.type, count * self.parts)
+
+    def fold(self, vector: Value, combine: Callable[[Value, Value], Value]) -> Value:
+        """All the elements combined as a tree, in every element."""
+        distance = self.width
+        while distance := distance // 2:
+            vector = combine(vector, self.pick(vector, [element ^ distance for element in range(self.width)]))
+        return vector
 
     def broadcast(self, address: Value, part: int) -> Value:
         """One part of the element at an address, in every lane."""
@@ -168,12 +191,6 @@ class Vectors(NamedTuple):
         swapped = shuffle(vector, [lane ^ 1 for lane in range(lanes)]).cast("bitcast", integers)
         signs = vector.function.vector(integers, [-(1 << integers.bits - 1), 0] * (lanes // 2))
         return (swapped ^ signs).cast("bitcast", vector.type)
-
-    def multiply_add(self, x: Value, y: Value, total: Value) -> Value:
-        """Lane by lane. It rounds once wherever the CPU can, never at LLVM's whim."""
-        if x.type.is_float and self.cpu.fuses_multiply_add:
-            return x.function.call(x.type, f"llvm.fma.{x.type.mangled}", x, y, total)
-        return total + x * y
 
     def transpose_granules(self, rows: Sequence[Value]) -> list[Value]:
         """Given `granule` vectors, transposes each square of `granule` by `granule` elements."""
@@ -223,8 +240,7 @@ class Vectors(NamedTuple):
         return self.pick(level[0], order)
 
 
-def _first_lanes(anchor: Value, type: Type, count: Index) -> Value:
-    f = anchor.function
+def _first_lanes(f: Function, type: Type, count: Index) -> Value:
     if isinstance(count, int):
         return f.vector(BOOL, [lane < count for lane in range(type.lanes)])
     return f.vector(I32, range(type.lanes)) < splat(count.cast("trunc", I32), type.lanes)

@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from .dtypes import Array
-from .errors import ArgumentError
+from .dtypes import Array, DType
+from .errors import ArgumentError, OutOfMemoryError
 
 
 def view(thing: Any, what: str) -> Array:
@@ -45,7 +45,14 @@ def is_plain(array: Array) -> bool:
 
 
 def plain(array: Array) -> Array:
-    return array if is_plain(array) else array.astype(array.dtype.newbyteorder("="))
+    return array if is_plain(array) else copy(array, array.dtype.newbyteorder("="))
+
+
+def copy(array: Array, dtype: DType) -> Array:
+    try:
+        return np.array(array, dtype, order="C")
+    except MemoryError as error:
+        raise OutOfMemoryError(f"a copy of an array does not fit in memory: {error}") from None
 
 
 def takes_results(array: Array) -> bool:

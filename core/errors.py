@@ -36,6 +36,18 @@ class OutOfMemoryError(Error, MemoryError):
     """An output or an intermediate result that does not fit in memory."""
 
 
+class OutOfRangeError(Error, IndexError):
+    """An index past the end of what it indexes."""
+
+    @classmethod
+    def of(cls, node: str, index: int, size: int) -> "OutOfRangeError":
+        return cls(f"{node!r}: index {index} is outside the range {-size} to {size - 1} of an axis of size {size}")
+
+
+class ModelError(Error, ValueError):
+    """A model file that cannot be read, or that uses what is not supported."""
+
+
 class UnusedLibraryWarning(UserWarning):
     """A library named in `-libs=` serves no node."""
 

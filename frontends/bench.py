@@ -12,7 +12,8 @@ from ..core.dtypes import Array, parts
 from ..core.errors import Error, OutOfMemoryError, ShapeError
 from ..core.sizes import resolve, show
 from ..core.target import TargetLike
-from ..graph.ir import Graph, Value
+from ..graph.ir import Graph
+from ..graph.value import Value
 from ..lowering.module import compile
 from . import timing
 

@@ -16,10 +16,10 @@ from threadpoolctl import threadpool_limits
 from ..core.dtypes import Array
 from ..core.errors import Error, ShapeError
 from ..core.sizes import Shape
-from ..graph import ops
+from ..graph import products
 from ..graph.ir import Graph
 from . import doctor as checkup
-from . import operators
+from . import dispatch
 from .bench import time_product
 from .settings import set_num_threads
 
@@ -57,7 +57,7 @@ def explain(
     as_json: AsJson = False,
 ) -> None:
     """Show which implementation would serve A @ B, and why. Compiles nothing."""
-    explanation = operators.explain(_graph(a, b, dtype, transpose_a, transpose_b), target=target)
+    explanation = dispatch.explain(_graph(a, b, dtype, transpose_a, transpose_b), target=target)
     print(json.dumps(explanation.to_dict(), indent=2) if as_json else explanation)
 
 
@@ -117,7 +117,7 @@ def parse_shape(text: str) -> Shape:
 def _graph(a: str, b: str, dtype: str, transpose_a: bool, transpose_b: bool) -> Graph:
     graph = Graph()
     x, y = (graph.input(name, parse_shape(text), dtype.lower()) for name, text in (("a", a), ("b", b)))
-    graph.output("product", ops.matmul(x.mT if transpose_a else x, y.mT if transpose_b else y))
+    graph.output("product", products.matmul(x.mT if transpose_a else x, y.mT if transpose_b else y))
     return graph
 
 

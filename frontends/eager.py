@@ -1,14 +1,15 @@
 """Runs an op on arrays at once, through a graph of that one op."""
 
 import functools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from ..core import arrays
 from ..core.dtypes import Array
 from ..core.errors import UnavailableError
 from ..core.target import Target, TargetLike
-from ..graph.ir import Graph, Value
+from ..graph.ir import Graph
+from ..graph.value import Value
 from ..lowering import explaining
 from ..lowering.linker import Linker
 from ..lowering.module import bind_sizes
@@ -18,73 +19,78 @@ from ..runtime.program import Program
 from ..strategy.explanation import Explanation
 
 Op = Callable[..., Value]
-_OPERANDS = ("a", "b")
 
 
-def entry(op: Op, target: TargetLike, *options: Any) -> Callable[..., Any]:
-    """The native function for `op(a, b, *options)`."""
+class _Slot:
+    """Stands for an array among an op's arguments."""
+
+
+ARRAY = _Slot()
+
+
+def entry(op: Op, target: TargetLike, *arguments: Any) -> Callable[..., Any]:
+    """The native function for `op(*arguments)`. It takes an array for each `ARRAY`."""
     try:
-        return _entry(op, target, *options)
-    except TypeError:  # a dict for a target, or an option that the op will refuse, cannot be a key
+        return _entry(op, target, *arguments)
+    except TypeError:  # a dict for a target, or a list among the arguments, cannot be a key
         target = Target.parse(target)
-        return (_entry if all(isinstance(option, Hashable) for option in options) else _new_entry)(
-            op, target, *options
-        )
+    try:
+        return _entry(op, target, *(tuple(item) if isinstance(item, list) else item for item in arguments))
+    except TypeError:
+        return _new_entry(op, target, *arguments)
 
 
-def _new_entry(op: Op, target: TargetLike, *options: Any) -> Callable[..., Any]:
-    return OpDispatcher(op, Target.parse(target), options).new_entry()
+def _new_entry(op: Op, target: TargetLike, *arguments: Any) -> Callable[..., Any]:
+    return OpDispatcher(op, Target.parse(target), arguments).new_entry()
 
 
-_entry = functools.lru_cache(maxsize=256)(_new_entry)
+_entry = functools.lru_cache(maxsize=1024, typed=True)(_new_entry)
 
 
-def explain(
-    op: Op, target: TargetLike, options: tuple[Any, ...], operands: Sequence[Any], out: Any
-) -> Explanation:
-    inputs = [
-        arrays.plain(arrays.view(operand, f"input {name!r}"))
-        for name, operand in zip(_OPERANDS, operands, strict=True)
-    ]
+def explain(op: Op, target: TargetLike, arguments: Sequence[Any], operands: Sequence[Any], out: Any) -> Explanation:
+    inputs = [arrays.plain(arrays.view(operand, "an operand")) for operand in operands]
     outputs = None if out is None else [arrays.writable_view(out, "out")]
-    return explaining.explain_arrays(
-        _planner(op, Target.parse(target), options, inputs, outputs), _situation(inputs, outputs)
-    )
+    planner = _planner(op, Target.parse(target), arguments, inputs, outputs)
+    return explaining.explain_arrays(planner, _situation(inputs, outputs))
 
 
 class OpDispatcher(Dispatcher):
     """A new shape runs on kernels for any size, so that one seen once pays for no compile."""
 
-    def __init__(self, op: Op, target: Target, options: tuple[Any, ...]) -> None:
+    def __init__(self, op: Op, target: Target, arguments: Sequence[Any]) -> None:
         if missing := target.cpu.missing_here():
             raise UnavailableError(f"code for `{target}` cannot run here: {missing}")
-        super().__init__(_OPERANDS, 1)
-        self._op, self._target, self._options, self._linker = (
-            op,
-            target,
-            options,
-            Linker(target, scalars=True),
-        )
+        super().__init__(_names(sum(argument is ARRAY for argument in arguments)), 1)
+        self._op, self._target, self._arguments = op, target, arguments
+        self._linker = _linker(target)
 
     def check(self, inputs: Sequence[Array], outputs: Sequence[Array] | None) -> Planner:
-        return _planner(self._op, self._target, self._options, inputs, outputs)
+        return _planner(self._op, self._target, self._arguments, inputs, outputs)
 
     def build(self, inputs: Sequence[Array], outputs: Sequence[Array] | None, hot: bool) -> Program:
         planner = self.check(inputs, outputs)
         explaining.open_libraries(planner)
         plan, program = self._linker.link(planner, _situation(inputs, outputs), hot)
-        explaining.warn_of_unused_libraries(planner, plan, stacklevel=4)
+        explaining.warn_of_unused_libraries(planner, plan, stacklevel=4, whole_graph=False)
         return program
 
 
+@functools.lru_cache(maxsize=16)
+def _linker(target: Target) -> Linker:
+    """All ops share one, and with it their loaded kernels and their arena."""
+    return Linker(target, scalars=True)
+
+
+def _names(count: int) -> list[str]:
+    return ["abcd"[index] if count <= 4 else f"x{index}" for index in range(count)]
+
+
 def _planner(
-    op: Op, target: Target, options: tuple[Any, ...], inputs: Sequence[Array], outputs: Sequence[Array] | None
+    op: Op, target: Target, arguments: Sequence[Any], inputs: Sequence[Array], outputs: Sequence[Array] | None
 ) -> Planner:
     graph = Graph()
-    operands = [
-        graph.input(name, array.shape, array.dtype) for name, array in zip(_OPERANDS, inputs, strict=True)
-    ]
-    graph.output("result", op(*operands, *options))
+    operands = (graph.input(name, x.shape, x.dtype) for name, x in zip(_names(len(inputs)), inputs, strict=True))
+    graph.output("result", op(*(next(operands) if argument is ARRAY else argument for argument in arguments)))
     planner = Planner(graph, target)
     bind_sizes(planner, inputs, outputs)
     return planner

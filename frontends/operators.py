@@ -1,36 +1,30 @@
-"""The operators. Given graph values they add a node; given arrays they run at once."""
+"""The operators. Given graph values they add a node; given arrays they run at once, and take `out` and `target`."""
 
-import inspect
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
 
+import numpy as np
 from numpy.typing import DTypeLike
 
 from ..core import arrays
 from ..core.errors import ArgumentError
-from ..core.target import Target, TargetLike
-from ..graph import ops
-from ..graph.ir import Graph, Value
-from ..lowering.explaining import explain_sizes
-from ..lowering.planner import Planner
-from ..strategy.explanation import Explanation
+from ..core.target import TargetLike
+from ..graph import attention as attending
+from ..graph import indexing, layout, lines, pointwise, products, reference
+from ..graph.ir import Graph
+from ..graph.value import Value
 from . import eager
+from .dispatch import DEFAULT_TARGET as LLVM
+from .dispatch import call
+from .eager import ARRAY
 
-_DEFAULT_TARGET = "llvm"
 
-
-def matmul(
-    a: Any,
-    b: Any,
-    *,
-    out_dtype: DTypeLike | None = None,
-    out: Any = None,
-    target: TargetLike = _DEFAULT_TARGET,
-) -> Any:
+def matmul(a: Any, b: Any, *, out_dtype: DTypeLike | None = None, out: Any = None, target: TargetLike = LLVM) -> Any:
     """`a @ b` by NumPy's rules: any rank, broadcasting, vectors and type promotion."""
-    if type(a) is Value or type(b) is Value:
-        return _add_node(ops.matmul, a, b, out, target, out_dtype)
-    return eager.entry(ops.matmul, target, out_dtype)(a, b, out=out)
+    if type(a) is type(b) is np.ndarray and type(target) is str:  # the smallest products cannot afford `call`
+        return eager.entry(products.matmul, target, ARRAY, ARRAY, out_dtype)(a, b, out=out)
+    return call(products.matmul, (a, _needed(b)), (out_dtype,), out, target)
 
 
 def batch_matmul(
@@ -41,77 +35,141 @@ def batch_matmul(
     transpose_b: bool = False,
     out_dtype: DTypeLike | None = None,
     out: Any = None,
-    target: TargetLike = _DEFAULT_TARGET,
+    target: TargetLike = LLVM,
 ) -> Any:
     """Multiplies two stacks of matrices, each of rank 3. Either batch may be 1."""
-    if type(a) is Value or type(b) is Value:
-        return _add_node(ops.batch_matmul, a, b, out, target, transpose_a, transpose_b, out_dtype)
-    return eager.entry(ops.batch_matmul, target, transpose_a, transpose_b, out_dtype)(a, b, out=out)
+    if type(a) is type(b) is np.ndarray and type(target) is str:
+        return eager.entry(products.batch_matmul, target, ARRAY, ARRAY, transpose_a, transpose_b, out_dtype)(a, b, out=out)
+    return call(products.batch_matmul, (a, _needed(b)), (transpose_a, transpose_b, out_dtype), out, target)
 
 
-def dense(
-    x: Any,
-    w: Any,
-    *,
-    out_dtype: DTypeLike | None = None,
-    out: Any = None,
-    target: TargetLike = _DEFAULT_TARGET,
-) -> Any:
+def dense(x: Any, w: Any, *, out_dtype: DTypeLike | None = None, out: Any = None, target: TargetLike = LLVM) -> Any:
     """`x @ w.T`, with `w` as [units, depth]."""
-    if type(x) is Value or type(w) is Value:
-        return _add_node(ops.dense, x, w, out, target, out_dtype)
-    return eager.entry(ops.dense, target, out_dtype)(x, w, out=out)
+    return call(products.dense, (x, _needed(w)), (out_dtype,), out, target)
 
 
-def transpose(x: Any, axes: Sequence[int] | None = None) -> Any:
-    """A view with its axes in this order, or reversed."""
-    if type(x) is Value:
-        return ops.transpose(x, axes)
-    array = arrays.view(x, "x")
-    return array.transpose(ops.transpose(Graph().input("x", array.shape), axes).attributes["axes"])
+def attention(
+    q: Any,
+    k: Any,
+    v: Any,
+    mask: Any = None,
+    *,
+    causal: bool = False,
+    scale: float | None = None,
+    out: Any = None,
+    target: TargetLike = LLVM,
+) -> Any:
+    """softmax(q k' scale + mask) v, on [batch, heads, length, depth]. Key heads may be fewer than query heads.
 
-
-_OPS: dict[Callable[..., Any], eager.Op] = {
-    matmul: ops.matmul,
-    batch_matmul: ops.batch_matmul,
-    dense: ops.dense,
-}
-
-
-def explain(
-    subject: Graph | Callable[..., Any],
-    /,
-    *operands: Any,
-    target: TargetLike = _DEFAULT_TARGET,
-    **options: Any,
-) -> Explanation:
-    """What would be chosen, and why. Compiles and loads nothing, so any target can be explained.
-
-    Takes a graph, with `force=` and named sizes as options, or an operator and its arguments.
+    A boolean mask is true where a key may be seen. A query that sees no key gives zeros.
     """
-    if isinstance(subject, Graph):
-        if len(operands) > 1:
-            raise ArgumentError("explain takes a graph and a target. Give named sizes as keywords")
-        force: Mapping[str, str] | None = options.pop("force", None)
-        return explain_sizes(
-            Planner(subject, Target.parse(operands[0] if operands else target), force), options
-        )
-    if not callable(subject) or subject not in _OPS:
-        names = ", ".join(f"sg.{operator.__name__}" for operator in _OPS)
-        raise ArgumentError(f"explain takes a Graph, or one of {names} with its arguments; got {subject!r}")
-    try:
-        bound = inspect.signature(subject).bind(*operands, **options)
-    except TypeError as error:
-        raise ArgumentError(f"explain of {subject.__name__}: {error}") from None
-    bound.apply_defaults()
-    a, b, *settings, out, _ = bound.arguments.values()
-    return eager.explain(_OPS[subject], target, tuple(settings), (a, b), out)
+    return call(attending.attention, (q, _needed(k), _needed(v), mask), (causal, scale), out, target)
 
 
-def _add_node(op: eager.Op, a: Any, b: Any, out: Any, target: TargetLike, *options: Any) -> Value:
-    if out is not None or target != _DEFAULT_TARGET:
-        raise ArgumentError(
-            "out= and target= are for arrays. For a graph, give them to the module and to compile"
-        )
-    graph = (a if type(a) is Value else b).graph
-    return op(graph.lift(a), graph.lift(b), *options)
+def softmax(x: Any, axis: int = -1, *, out: Any = None, target: TargetLike = LLVM) -> Any:
+    return call(lines.softmax, (x,), (axis,), out, target)
+
+
+def log_softmax(x: Any, axis: int = -1, *, out: Any = None, target: TargetLike = LLVM) -> Any:
+    return call(lines.log_softmax, (x,), (axis,), out, target)
+
+
+def layer_norm(
+    x: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5, *, out: Any = None, target: TargetLike = LLVM
+) -> Any:
+    """(x - mean) / sqrt(variance + eps) * weight + bias, over the last axis."""
+    return call(lines.layer_norm, (x, weight, bias), (eps,), out, target)
+
+
+def rms_norm(x: Any, weight: Any = None, eps: float | None = None, *, out: Any = None, target: TargetLike = LLVM) -> Any:
+    """x / sqrt(mean(x * x) + eps) * weight, over the last axis. As in PyTorch, eps defaults to the dtype's."""
+    return call(lines.rms_norm, (x, weight), (eps,), out, target)
+
+
+def cumsum(x: Any, axis: int | None = None, *, out: Any = None, target: TargetLike = LLVM) -> Any:
+    return call(lines.cumsum, (x,), (axis,), out, target)
+
+
+def gelu(x: Any, approximate: str = "none", *, out: Any = None, target: TargetLike = LLVM) -> Any:
+    return call(pointwise.gelu, (x,), (approximate,), out, target)
+
+
+def clip(x: Any, min: Any = None, max: Any = None, *, out: Any = None, target: TargetLike = LLVM) -> Any:
+    return call(pointwise.clip, (x, min, max), (), out, target, weak=not pointwise.is_number(x))
+
+
+def astype(x: Any, dtype: DTypeLike, *, out: Any = None, target: TargetLike = LLVM) -> Any:
+    return call(pointwise.cast, (x,), (dtype,), out, target)
+
+
+def take(x: Any, indices: Any, axis: int | None = None, *, out: Any = None, target: TargetLike = LLVM) -> Any:
+    """As `np.take`. An index outside the axis raises."""
+    return call(indexing.take, (x, _needed(indices)), (axis,), out, target)
+
+
+def take_along_axis(x: Any, indices: Any, axis: int = -1, *, out: Any = None, target: TargetLike = LLVM) -> Any:
+    return call(indexing.take_along_axis, (x, _needed(indices)), (axis,), out, target)
+
+
+def concat(pieces: Sequence[Any], axis: int = 0, *, out: Any = None, target: TargetLike = LLVM) -> Any:
+    if not isinstance(pieces, tuple | list) or not pieces:
+        raise ArgumentError(f"concat takes a list of one or more tensors, got {type(pieces).__name__}")
+    return call(_concat, [_needed(piece) for piece in pieces], (axis,), out, target)
+
+
+def _concat(*arguments: Any) -> Value:
+    return indexing.concat(arguments[:-1], arguments[-1])
+
+
+def _needed(operand: Any) -> Any:
+    if operand is None:
+        raise ArgumentError("an operand is None")
+    return operand
+
+
+class Reduction(Protocol):
+    def __call__(
+        self, x: Any, axis: Any = None, *, keepdims: bool = False, out: Any = None, target: TargetLike = LLVM
+    ) -> Any: ...
+
+
+def reduction(kind: str) -> Reduction:
+    def operator(x: Any, axis: Any = None, *, keepdims: bool = False, out: Any = None, target: TargetLike = LLVM) -> Any:
+        return call(lines.reduce, (x,), (kind, axis, keepdims), out, target)
+
+    return _named(operator, kind, f"As `np.{kind}`.")
+
+
+def elementwise(name: str, op: str | None = None) -> Callable[..., Any]:
+    """`op` is the name in the graph, where that differs."""
+    apply, arity = functools.partial(pointwise.apply, op or name), pointwise.SIGNATURES[op or name].arity
+
+    def operator(*operands: Any, out: Any = None, target: TargetLike = LLVM) -> Any:
+        if len(operands) != arity:
+            raise ArgumentError(f"{name} takes {arity} operands, got {len(operands)}")
+        return call(apply, [_needed(operand) for operand in operands], (), out, target, weak=True)
+
+    return _named(operator, name, f"Pointwise {name}, with NumPy's broadcasting and promotion.")
+
+
+def viewing(op: Callable[..., Value]) -> Callable[..., Any]:
+    """On an array, the graph's rule checks the arguments and NumPy makes the view."""
+
+    def operator(x: Any, *arguments: Any, **named: Any) -> Any:
+        if type(x) is Value:
+            return op(x, *arguments, **named)
+        array = arrays.view(x, "x")
+        node = op(Graph().input("x", array.shape), *arguments, **named)
+        return array if node.op == "input" else reference.rearrange(node, array, {})
+
+    return _named(operator, op.__name__, f"As `np.{op.__name__}`.")
+
+
+def _named(function: Any, name: str, doc: str) -> Any:
+    function.__name__ = function.__qualname__ = name
+    function.__doc__ = doc
+    return function
+
+
+transpose, reshape, squeeze = viewing(layout.transpose), viewing(layout.reshape), viewing(layout.squeeze)
+expand_dims, broadcast_to = viewing(layout.expand_dims), viewing(layout.broadcast_to)

@@ -1,17 +1,18 @@
-"""Graphs and their values."""
+"""Graphs."""
 
 import itertools
-from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from ..core import arrays
-from ..core.dtypes import DType, as_dtype
-from ..core.errors import ArgumentError
+from ..core.dtypes import Array, DType, as_dtype
+from ..core.errors import ArgumentError, ShapeError, unknown
 from ..core.sizes import Shape, as_shape, show
+from ..core.symbols import Size, Symbol, evaluate, greatest, quotient, surely_at_least
+from .value import VIEWS, Value
 
 if TYPE_CHECKING:
     import networkx
@@ -19,44 +20,18 @@ if TYPE_CHECKING:
 MAX_INPUTS_AND_OUTPUTS = 4096
 
 
-@dataclass(frozen=True, eq=False, repr=False)
-class Value:
-    """A node of a graph, and the tensor that it gives."""
+class Condition(NamedTuple):
+    """Something about named sizes that is checked when they get their values."""
 
-    graph: "Graph"
-    op: str
-    operands: tuple["Value", ...]
-    attributes: Mapping[str, Any]
-    shape: Shape
-    dtype: DType
+    left: Size
+    relation: str  # "==" or ">="
+    right: Size
 
-    __array_ufunc__ = None  # so that `array @ value` comes to us
-
-    @property
-    def ndim(self) -> int:
-        return len(self.shape)
-
-    @property
-    def T(self) -> "Value":
-        """All axes reversed."""
-        return ops.transpose(self)
-
-    @property
-    def mT(self) -> "Value":
-        """The last two axes swapped."""
-        return ops.matrix_transpose(self)
-
-    def __matmul__(self, other: Any) -> "Value":
-        return ops.matmul(self, self.graph.lift(other))
-
-    def __rmatmul__(self, other: Any) -> "Value":
-        return ops.matmul(self.graph.lift(other), self)
-
-    def __array__(self, *_: object, **__: object) -> None:
-        raise ArgumentError("a graph value holds no data. Compile its graph and call the module")
-
-    def __repr__(self) -> str:
-        return f"<Value {self.op} {self.dtype} {show(self.shape)}>"
+    def failure(self, sizes: Mapping[str, int]) -> str | None:
+        left, right = evaluate(self.left, sizes), evaluate(self.right, sizes)
+        if left == right or (self.relation == ">=" and left > right):
+            return None
+        return f"needs {self.left} {self.relation} {self.right}, but they are {left} and {right}"
 
 
 class Graph:
@@ -66,22 +41,50 @@ class Graph:
         self.nodes: list[Value] = []  # each after its operands
         self.inputs: dict[str, Value] = {}
         self.outputs: dict[str, Value] = {}
+        self.size_names: dict[str, None] = {}  # in the order of their first use
+        self.labels: dict[Value, str] = {}  # names that nodes came with, as from a model file
+        self.conditions: dict[Condition, str] = {}  # each with whose it is
+        # Model files name their sizes loosely, so an importer takes sizes that must be equal on trust.
+        self.trusting = False
 
-    def input(self, name: str, shape: Shape | list[int | str], dtype: DTypeLike = "float32") -> Value:
+    def input(self, name: str, shape: Sequence[int | str], dtype: DTypeLike = "float32") -> Value:
         """Adds an input. A string in `shape` names a size that is known at call time."""
         self._check_name(name, self.inputs, "an input")
         if name == "out":
             raise ArgumentError("an input cannot be named 'out': a module takes its outputs under that name")
         what = f"input {name!r}"
-        self.inputs[name] = self.add("input", (), as_shape(shape, what), as_dtype(dtype, what))
+        checked = as_shape(shape, what)
+        if formula := next((size for size in checked if isinstance(size, str) and not size.isidentifier()), None):
+            raise ShapeError(f"{what}: an input's size is a number or a name, got {formula}")
+        self.size_names.update((str(size), None) for size in checked if isinstance(size, str))
+        self.inputs[name] = self.add("input", (), checked, as_dtype(dtype, what))
         return self.inputs[name]
 
     def constant(self, array: Any) -> Value:
         """Adds a copy of an array, so that later changes to it do not reach the graph."""
         given = arrays.view(array, "a constant")
-        data = np.array(given, as_dtype(given.dtype, "a constant"), order="C")
+        data = arrays.copy(given, as_dtype(given.dtype, "a constant"))
         data.flags.writeable = False
-        return self.add("constant", (), data.shape, data.dtype, data=data)
+        return self.deferred(lambda: data, data.shape, data.dtype)
+
+    def deferred(self, load: Callable[[], Array], shape: tuple[int, ...], dtype: DType) -> Value:
+        """Adds a constant that is read, as a C-ordered array, each time that it is needed."""
+        return self.add("constant", (), shape, dtype, load=load)
+
+    def range(self, start: Size, stop: Size, step: int) -> Value:
+        """Adds Python's `range` as a vector of int64."""
+        length = greatest(-quotient(start - stop, step), 0) if step != 1 else greatest(stop - start, 0)
+        return self.add("range", (), as_shape([length], "range"), np.dtype(np.int64), start=start, step=step)
+
+    def shape(self, shape: Any, what: str) -> Shape:
+        """A user's shape, whose names must be those of the inputs' sizes."""
+        checked = as_shape(shape, what)
+        for size in checked:
+            if isinstance(size, Symbol):
+                for name in size.names() - self.size_names.keys():
+                    raise ShapeError(f"{what}: {unknown('size', name, self.size_names)}")
+                self.require(size, ">=", 0, what)
+        return checked
 
     def output(self, name: str, value: Value) -> Value:
         """Makes a value the next output. Its node takes this name in explanations and in `force`."""
@@ -92,32 +95,72 @@ class Graph:
         return value
 
     def lift(self, operand: Any) -> Value:
-        """A value of this graph as it is, and an array as a constant."""
+        """A value of this graph as it is, a named size as a scalar, and an array as a constant."""
+        if isinstance(operand, Symbol):
+            return self.add("sizes", (), (), np.dtype(np.int64), values=(operand,))
         if not isinstance(operand, Value):
             return self.constant(operand)
         if operand.graph is not self:
             raise ArgumentError(f"{operand!r} belongs to another graph")
         return operand
 
-    def add(
-        self, op: str, operands: tuple[Value, ...], shape: Shape, dtype: DType, **attributes: Any
-    ) -> Value:
+    def add(self, op: str, operands: tuple[Value, ...], shape: Shape, dtype: DType, **attributes: Any) -> Value:
         self.nodes.append(Value(self, op, operands, attributes, shape, dtype))
         return self.nodes[-1]
 
+    def require(self, left: Size, relation: str, right: Size, what: str) -> None:
+        if left == right or (relation == ">=" and surely_at_least(left, right)):
+            return
+        condition = Condition(left, relation, right)
+        if isinstance(left, int) and isinstance(right, int):
+            raise ShapeError(what)
+        self.conditions.setdefault(condition, what)
+
+    def same(self, left: Size, right: Size, what: str, rule: str) -> Size:
+        """The size that two are, which `rule` says must be equal."""
+        if left == right:
+            return left
+        named = isinstance(left, Symbol) or isinstance(right, Symbol)
+        if not (named and self.trusting):
+            hint = ". Sizes that are equal need the same name" if named else ""
+            raise ShapeError(f"{what}: {rule}, got {left} and {right}{hint}")
+        self.require(left, "==", right, what)
+        return min(left, right, key=lambda size: (isinstance(size, Symbol), len(str(size))))
+
     def names(self) -> dict[Value, str]:
-        """A name for each node: its input's or output's, else its op and a number."""
+        """A name for each node: its input's or output's, else its label, else its op and a number."""
         names = {value: name for name, value in self.inputs.items()}
         for name, value in self.outputs.items():
-            names.setdefault(
-                value.operands[0] if value.op == "view" and value.operands[0] not in names else value, name
-            )
-        taken, counters = {*self.inputs, *self.outputs}, {node.op: itertools.count() for node in self.nodes}
+            source = value
+            while source.op in VIEWS:
+                source = source.operands[0]
+            names.setdefault(source if source.operands and source not in names else value, name)
+        names = self.labels | names
+        taken = {*self.inputs, *self.outputs, *self.labels.values()}
+        counters = {node.op: itertools.count() for node in self.nodes}
         for node in self.nodes:
             if node not in names:
                 numbered = (f"{node.op}_{number}" for number in counters[node.op])
                 names[node] = next(name for name in numbered if name not in taken)
         return names
+
+    def live_nodes(self) -> list[Value]:
+        """Those that some output depends on."""
+        live = set(self.outputs.values())
+        for node in reversed(self.nodes):
+            if node in live:
+                live.update(node.operands)
+        return [node for node in self.nodes if node in live]
+
+    def users(self) -> dict[Value, list[Value | None]]:
+        """For each live node, in order, the nodes that use it, with None for each use as an output."""
+        users: dict[Value, list[Value | None]] = {node: [] for node in self.live_nodes()}
+        for node in users:
+            for operand in node.operands:
+                users[operand].append(node)
+        for value in self.outputs.values():
+            users[value].append(None)
+        return users
 
     def to_networkx(self) -> "networkx.MultiDiGraph":
         """The nodes, with an edge from each operand that is keyed by its position."""
@@ -126,18 +169,16 @@ class Graph:
         network, names = networkx.MultiDiGraph(), self.names()
         for node in self.nodes:
             network.add_node(node, name=names[node], op=node.op, shape=node.shape, dtype=node.dtype)
-            network.add_edges_from(
-                (operand, node, position) for position, operand in enumerate(node.operands)
-            )
+            network.add_edges_from((operand, node, position) for position, operand in enumerate(node.operands))
         return network
 
     def __str__(self) -> str:
         names = {node: display(name) for node, name in self.names().items()}
         lines = []
         for node in self.nodes:
-            settings = (f"{key}={value}" for key, value in node.attributes.items() if key != "data" and value)
-            arguments = ", ".join([*(names[operand] for operand in node.operands), *settings])
-            lines.append(f"{names[node]}: {node.dtype} {show(node.shape)} = {node.op}({arguments})")
+            shown = ((key, value) for key, value in node.attributes.items() if key != "load" and value is not False)
+            arguments = [*(names[operand] for operand in node.operands), *(f"{key}={value}" for key, value in shown)]
+            lines.append(f"{names[node]}: {node.dtype} {show(node.shape)} = {node.op}({', '.join(arguments)})")
         lines += [f"output {display(name)} = {names[value]}" for name, value in self.outputs.items()]
         return "\n".join(lines)
 
@@ -153,6 +194,3 @@ class Graph:
 def display(name: str) -> str:
     """A user's name, quoted if it could break a line or steer a terminal."""
     return name if name.isprintable() else repr(name)
-
-
-from . import ops  # noqa: E402  (ops builds on Value, whose methods spell some of the ops)

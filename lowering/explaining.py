@@ -1,10 +1,11 @@
 """Explains a graph's plan, and holds a target to its word that a library is never ignored."""
 
+import functools
 import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
-from ..core.errors import ArgumentError, SelectionError, UnusedLibraryWarning, unknown
+from ..core.errors import ArgumentError, Error, SelectionError, ShapeError, UnusedLibraryWarning, unknown
 from ..core.sizes import as_size
 from ..strategy import table
 from ..strategy.explanation import Decision, Explanation
@@ -12,27 +13,29 @@ from .heat import calls_until_hot
 from .planner import Known, Plan, Planner, Situation
 
 TYPICAL_SIZE = 128
+_MOST_VARIED = 4  # named sizes
 
 
-def likely_situations(planner: Planner, given: Mapping[str, int]) -> Iterator[Situation]:
-    """Sizes for the names not given, typical ones first, that between them reach each kind of kernel.
+def likely_plans(planner: Planner, given: Mapping[str, int]) -> Iterator[tuple[Situation, Plan]]:
+    """Plans for sizes that between them reach each kind of kernel, typical sizes first.
 
-    Those that a forced row refuses are left out, unless it refuses them all.
+    Sizes that the graph or a forced row refuses are passed over. A refusal that no size changes is raised.
     """
     free = [name for name in planner.size_names if name not in given]
-    ones = dict.fromkeys([(), *((name,) for name in free), tuple(free)])
-    failures = []
-    for small in ones:
-        situation = Situation(
-            {**{name: 1 if name in small else TYPICAL_SIZE for name in free}, **given}, Known.GRAPH
-        )
+    typical, ones = dict.fromkeys(free, TYPICAL_SIZE if len(free) <= _MOST_VARIED else 2), dict.fromkeys(free, 1)
+    varied = free[:_MOST_VARIED]
+    guesses = [typical, *(typical | {name: 1} for name in varied), ones, *(ones | {name: 8} for name in varied)]
+    failures, served = list[Error](), False
+    for guess in {tuple(guess.values()): guess for guess in guesses}.values():
+        situation = Situation({**guess, **given}, Known.GRAPH)
         try:
-            planner.plan(situation)
-        except SelectionError as error:
+            plan = planner.plan(situation)
+        except (SelectionError, ShapeError) as error:
             failures.append(error)
         else:
-            yield situation
-    if len(failures) == len(ones):
+            served = True
+            yield situation, plan
+    if not served and (not free or (len({str(error) for error in failures}) == 1 and isinstance(failures[0], SelectionError))):
         raise failures[0]
 
 
@@ -40,8 +43,10 @@ def explain_sizes(planner: Planner, sizes: Mapping[str, int]) -> Explanation:
     for name in sizes:
         if name not in planner.size_names:
             raise ArgumentError(unknown("size", name, planner.size_names))
-    situation = next(likely_situations(planner, {name: as_size(size, name) for name, size in sizes.items()}))
-    plan, notes = planner.plan(situation), []
+    likely = next(likely_plans(planner, {name: as_size(size, name) for name, size in sizes.items()}), None)
+    if likely is None:
+        raise ArgumentError(f"no usual sizes suit this graph. Pass explain() {', '.join(planner.size_names)} by name")
+    (situation, plan), notes = likely, []
     if assumed := [f"{name}={size}" for name, size in situation.sizes.items() if name not in sizes]:
         notes.append(f"This assumes {', '.join(assumed)}. Pass other sizes to explain() by name.")
     if calls := calls_until_hot(plan):
@@ -64,7 +69,7 @@ def open_libraries(planner: Planner) -> None:
         table.LIBRARIES[name].open()
 
 
-def warn_of_unused_libraries(planner: Planner, plan: Plan, stacklevel: int) -> None:
+def warn_of_unused_libraries(planner: Planner, plan: Plan, stacklevel: int, whole_graph: bool = True) -> None:
     """A library that loses only to an earlier one, or to the user's own choice, has had its turn."""
     idle = []
     for library in planner.target.libs:
@@ -74,7 +79,7 @@ def warn_of_unused_libraries(planner: Planner, plan: Plan, stacklevel: int) -> N
             for row in job.contest.rows
             if row.provider == library
         ]
-        if all(reasons):
+        if all(reasons) and (reasons or whole_graph):
             idle.append(f"{library} serves no node: {reasons[0] if reasons else 'the graph has no product'}")
     if idle:
         message = f"{'; '.join(idle)}. Generated kernels run instead; explain() has the details"
@@ -82,14 +87,17 @@ def warn_of_unused_libraries(planner: Planner, plan: Plan, stacklevel: int) -> N
 
 
 def _chosen(plan: Plan) -> str:
-    return ", ".join(dict.fromkeys(job.contest.winner.name for job in plan.jobs))
+    return ", ".join(dict.fromkeys(job.contest.winner.name for job in plan.nodes()))
 
 
 def _explanation(planner: Planner, plan: Plan, notes: list[str]) -> Explanation:
+    candidates = functools.cache(lambda contest, empty: list(contest.candidates(empty)))
     decisions = [
-        Decision(
-            job.contest.node, job.op, job.signature, job.contest.winner.name, list(job.contest.candidates())
-        )
-        for job in plan.jobs
+        Decision(job.name, job.op, job.describe(), job.contest.winner.name, candidates(job.contest, job.empty), list(job.fused))
+        for job in plan.nodes()
+        if job.op != "bounds"  # it is a part of its gather
     ]
-    return Explanation(str(planner.target), decisions, notes)
+    chains = [[member.name for member in job.members] for job in plan.jobs if job.members]
+    passes = [f"{', '.join(names)} run as one pass over the batch." for names in chains[:3]]
+    passes += [f"So do {len(chains) - 3} more chains."] * (len(chains) > 3)
+    return Explanation(str(planner.target), decisions, passes + notes)

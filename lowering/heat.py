@@ -23,12 +23,14 @@ def saving(plan: Plan) -> float:
     """What exact kernels would save in each call, or 0 if that is a small part of it."""
     saved = total = 0.0
     for job in plan.jobs:
-        if isinstance(job.contest.problem, Product):
+        if not isinstance(job.contest.problem, Product):
+            total += launch.cycles if not job.empty and (launch := job.contest.launch(1)) else 0
+        else:
             product = job.contest.problem
             cost = cycles(product, job.contest.target.cpu)
             total += cost
             # With only m unknown, tiles are as good as exact ones unless the matrices are tiny.
-            settled = product.exact or (product.layout_fixed and product.arranged().m > 32)
+            settled = product.exact or job.contest.winner.name.endswith(".packed") or (product.layout_fixed and product.arranged().m > 32)
             if (
                 job.contest.winner.provider == "llvm"
                 and not settled

@@ -1,24 +1,28 @@
 """Turns a plan into a program: loads each job's kernel and places its operands."""
 
 import functools
-import math
-from collections.abc import Callable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 
 import numpy as np
 
+from ..codegen import machine
 from ..codegen.kernel import Kernel
 from ..core.dtypes import DType
-from ..core.errors import OutOfMemoryError
+from ..core.errors import OutOfMemoryError, OutOfRangeError
 from ..core.sizes import show
 from ..core.target import Target
-from ..runtime import loader, program, threads, workspace
+from ..runtime import callbacks, loader, program, threads, workspace
 from ..runtime.callbacks import PythonKernel, Strided
 from ..runtime.program import Header, Place, Program, Step
 from ..strategy.row import InPython
+from ..schedules import gather
+from .constants import Slabs
+from .jobs import Job
 from .heat import Heat
 from .memory import arena_offsets
-from .planner import Job, Known, Plan, Planner, Situation
+from .planner import Known, Plan, Planner, Situation
 from .tensors import Storage, Tensor
 
 _MOST_KEPT = 512
@@ -29,22 +33,10 @@ def thread_count(target: Target) -> int:
     return min(threads.count(), target.num_cores or threads.count())
 
 
-def working_jobs(planner: Planner, plan: Plan) -> Iterator[Job]:
-    """The plan's jobs with empty shapes settled, so that no kernel or library ever sees one."""
+def kernels(plan: Plan) -> Iterator[Kernel]:
     for job in plan.jobs:
-        *operands, result = job.tensors
-        if 0 in result.shape:
-            continue
-        if 0 in operands[0].shape:  # a sum of no terms
-            zero = Tensor(Storage(constant=np.zeros((), result.dtype)), result.dtype, (), (), (), ())
-            job = planner.copy(job.contest.node, zero.broadcast(result.shape, 0), result)
-        yield job
-
-
-def kernels(planner: Planner, plan: Plan) -> Iterator[Kernel]:
-    for job in working_jobs(planner, plan):
-        if not isinstance(launch := job.contest.winner.runs, InPython):
-            yield launch(job.contest.problem, planner.target, 1).kernel
+        if not job.empty and (launch := job.contest.launch(1)):
+            yield launch.kernel
 
 
 class Linker:
@@ -53,6 +45,7 @@ class Linker:
     def __init__(self, target: Target, scalars: bool = False) -> None:
         self._target, self._scalars = target, scalars
         self._arena, self._heat = workspace.Workspace(), Heat()
+        self._slabs = Slabs()
         self._kept: dict[Kernel, loader.LoadedKernel] = {}
 
     def load(self, kernel: Kernel) -> loader.LoadedKernel:
@@ -68,7 +61,7 @@ class Linker:
         calls = self._heat.calls_left(plan, exhausted=hot)
         if calls is None:
             plan = planner.plan(replace(situation, known=Known.SIZES))
-        jobs, most_threads = list(working_jobs(planner, plan)), thread_count(self._target)
+        jobs, most_threads = [job for job in plan.jobs if not job.empty], thread_count(self._target)
         offsets, arena_bytes = arena_offsets(jobs)
         space = self._arena if arena_bytes else workspace.shared
         steps = [self._step(job, offsets, most_threads, space) for job in jobs]
@@ -81,35 +74,59 @@ class Linker:
             workspace=space,
             grow=functools.partial(space.grow, int(words[Header.WORKSPACE_BYTES])),
             gives_scalar=(self._scalars and not outputs[0].shape) or None,
+            fail=functools.partial(_fail, {number: bounds for number, job in enumerate(jobs) if (bounds := _bounds(job))}),
             keeps=(
-                [step.code for step in steps],
-                [tensor.storage.constant for job in jobs for tensor in job.tensors],
+                {id(step.code): step.code for step in steps},
+                {tensor.storage.constant for job in jobs for tensor in job.tensors},
             ),
         )
 
-    def _step(
-        self, job: Job, offsets: dict[Storage, int], most_threads: int, space: workspace.Workspace
-    ) -> Step:
-        row, places = job.contest.winner, tuple(_place(tensor.storage, offsets) for tensor in job.tensors)
-        if not isinstance(row.runs, InPython):
-            launch = row.runs(job.contest.problem, self._target, most_threads)
+    def prepare(self, plan: Plan) -> None:
+        """Loads the kernels and constants that a plan needs, without making its program."""
+        for job in plan.jobs:
+            if not job.empty:
+                self._step(job, defaultdict(int), 1, self._arena)
+
+    def _step(self, job: Job, offsets: Mapping[Storage, int], most_threads: int, space: workspace.Workspace) -> Step:
+        launch = job.contest.launch(most_threads)
+        places = tuple(
+            self._place(tensor, offsets, launch.prepacked if launch and index == 1 else 0, (job.result or tensor).dtype)
+            for index, tensor in enumerate(job.tensors)
+        )
+        if launch:
             return Step(self.load(launch.kernel), places, launch)
-        layouts = [Strided(tensor.dtype, tensor.shape, tensor.strides) for tensor in job.tensors]
-        return Step(PythonKernel(row.runs.function, layouts, space), places, None)
+        runs, layouts = job.contest.winner.runs, [Strided(x.dtype, x.shape, x.strides) for x in job.tensors]
+        assert isinstance(runs, InPython)
+        return Step(PythonKernel(runs.function, layouts, space), places, None)
+
+    def _place(self, tensor: Tensor, offsets: Mapping[Storage, int], strip_width: int, dtype: DType) -> Place:
+        storage = tensor.storage
+        if storage.array is not None:
+            return Place(program.FIRST_ARRAY + storage.array, tensor.offset)
+        if storage.constant is None:
+            return Place(program.ARENA, offsets[storage] + tensor.offset)
+        with machine.lock:  # two threads must not each make a copy
+            if not strip_width:
+                return Place(program.ABSOLUTE, storage.constant.dense().ctypes.data + tensor.offset)
+            matrix = tensor.offset, tensor.shape[-2:], tensor.strides[-2:]
+            return Place(program.ABSOLUTE, storage.constant.packed(*matrix, dtype, strip_width, self._slabs).ctypes.data)
 
 
-def _place(storage: Storage, offsets: dict[Storage, int]) -> Place:
-    if storage.array is not None:
-        return Place(program.FIRST_ARRAY + storage.array, 0)
-    if storage.constant is not None:
-        return Place(program.ABSOLUTE, storage.constant.ctypes.data)
-    return Place(program.ARENA, offsets[storage])
+def _bounds(job: Job) -> tuple[str, int] | None:
+    return (job.name, job.contest.problem.indexed[0][0]) if job.op == "bounds" else None
+
+
+def _fail(bounds: Mapping[int, tuple[str, int]], step: int, status: int) -> None:
+    if step not in bounds:
+        callbacks.raise_failure()
+    name, size = bounds[step]
+    raise OutOfRangeError.of(name, gather.failed_index(status), size)
 
 
 def _allocator(outputs: list[Tensor]) -> Callable[[], object]:
     makers = [
         functools.partial(
-            _large if math.prod(output.shape) * output.dtype.itemsize > _CHECKED_BYTES else np.empty,
+            _large if output.bytes > _CHECKED_BYTES else np.empty,
             output.shape,
             output.dtype,
         )

@@ -4,20 +4,13 @@ import bisect
 from collections.abc import Sequence
 
 from ..runtime.program import aligned
-from .planner import Job
+from .jobs import Job
 from .tensors import Storage
 
 
 def arena_offsets(jobs: Sequence[Job]) -> tuple[dict[Storage, int], int]:
     """Each storage's offset, and the arena's size."""
-    uses = [
-        [
-            tensor.storage
-            for tensor in job.tensors
-            if tensor.storage.array is None and tensor.storage.constant is None
-        ]
-        for job in jobs
-    ]
+    uses = [[tensor.storage for tensor in job.tensors if tensor.storage.in_arena] for job in jobs]
     last_use = {storage: index for index, storages in enumerate(uses) for storage in storages}
     offsets: dict[Storage, int] = {}
     live: list[Storage] = []  # in the order of their offsets

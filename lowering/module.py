@@ -8,13 +8,17 @@ from ..core.dtypes import Array
 from ..core.errors import ArgumentError, DTypeError, ShapeError, UnavailableError, unknown
 from ..core.sizes import show
 from ..core.target import Target, TargetLike
-from ..graph.ir import Graph, Value
+from ..graph.ir import Graph
+from ..graph.value import Value
 from ..runtime import loader
 from ..runtime.dispatcher import Dispatcher
 from ..runtime.program import Program
 from ..strategy.explanation import Explanation
 from . import explaining, linker
 from .planner import Known, Planner, Situation
+
+
+_LEAST_RELEASED_BYTES = 65536  # smaller weights may be read in place by a chain
 
 
 def compile(graph: Graph, target: TargetLike = "llvm", *, force: Mapping[str, str] | None = None) -> "Module":
@@ -35,20 +39,23 @@ class Module:
     def __init__(self, planner: Planner) -> None:
         target = planner.target
         explaining.open_libraries(planner)
-        plans = [planner.plan(situation) for situation in explaining.likely_situations(planner, {})]
-        explaining.warn_of_unused_libraries(planner, plans[0], stacklevel=3)
+        plans = [plan for _, plan in explaining.likely_plans(planner, {})]
+        for plan in plans[:1]:
+            explaining.warn_of_unused_libraries(planner, plan, stacklevel=3)
         self._planner = planner
-        self._kernels = list(
-            dict.fromkeys(kernel for plan in plans for kernel in linker.kernels(planner, plan))
-        )
+        self._kernels = list(dict.fromkeys(kernel for plan in plans for kernel in linker.kernels(plan)))
         if missing := target.cpu.missing_here():
             for kernel in self._kernels:
                 loader.object_code(kernel, kernel.ir, target.cpu, target.opt_level)
             self.__call__ = _refuse(f"a module for `{target}` cannot run here: {missing}")
             return
         dispatcher = GraphDispatcher(planner)
-        for kernel in self._kernels:
-            dispatcher.linker.load(kernel)
+        for plan in plans:
+            dispatcher.linker.prepare(plan)
+        if not planner.shares_products:  # then weights that were packed for one size are for all
+            for storage in planner.constants.values():
+                assert storage.constant
+                storage.constant.release_source(_LEAST_RELEASED_BYTES)
         self.__call__ = dispatcher.new_entry()
 
     @property
@@ -98,15 +105,15 @@ def bind_sizes(planner: Planner, inputs: Sequence[Array], outputs: Sequence[Arra
     for (name, value), array in zip(planner.inputs.items(), inputs, strict=True):
         _match(f"input {name!r}", value, array, sizes)
     for (name, value), array in zip(planner.outputs.items(), outputs or (), strict=False):
-        _match("out" if len(planner.outputs) == 1 else f"out for {name!r}", value, array, sizes)
+        _match("out" if len(planner.outputs) == 1 else f"out for {name!r}", value, array, sizes, known=True)
     return sizes
 
 
-def _match(what: str, value: Value, array: Array, sizes: dict[str, int]) -> None:
+def _match(what: str, value: Value, array: Array, sizes: dict[str, int], known: bool = False) -> None:
     if array.dtype not in (value.dtype, value.dtype.newbyteorder()):
         raise DTypeError(f"{what} must be {value.dtype}, got {array.dtype}")
     expected = [
-        sizes.setdefault(size, actual) if isinstance(size, str) else size
+        size if isinstance(size, int) else size.value(sizes) if known else sizes.setdefault(str(size), actual)
         for size, actual in zip(value.shape, array.shape, strict=False)
     ]
     if array.ndim != value.ndim or tuple(expected) != array.shape:

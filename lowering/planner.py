@@ -2,18 +2,26 @@
 
 import enum
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
-from ..core.errors import ArgumentError, SelectionError, unknown
-from ..core.sizes import as_shape, dense_strides, resolve, show
+from ..core.errors import ArgumentError, SelectionError, ShapeError, unknown
+from ..core.sizes import MAX_ELEMENTS, resolve, show
 from ..core.target import Target
-from ..graph import ops
-from ..graph.ir import Graph, Value
-from ..schedules.problem import Copy, Fixed, Product
+from ..graph import reference
+from ..graph.ir import Graph
+from ..graph.value import VIEWS, Value
 from ..strategy import selection, table
-from ..strategy.row import Row
-from .tensors import Storage, Tensor, batch_axes
+from ..strategy.row import InPython, Row
+from ..strategy.selection import Contest
+from . import fusion
+from .chains import chained
+from .constants import Constant
+from .fusion import Region
+from .jobs import Job, JobList, holding, in_arena
+from .simplify import simplify
+from .tensors import Dimension, Storage, Tensor
 
 _OP_ALIASES = {"matmul": "batch_matmul", "dense": "batch_matmul"}
 
@@ -37,132 +45,183 @@ class Situation:
 
 
 @dataclass(frozen=True)
-class Job:
-    op: str
-    signature: str
-    tensors: tuple[Tensor, ...]  # the operands, and then the result
-    contest: selection.Contest
-
-
-@dataclass(frozen=True)
 class Plan:
     arrays: list[Tensor]  # the inputs, and then the outputs
     jobs: list[Job]
 
+    def nodes(self) -> list[Job]:
+        """The jobs, with each chain's members in its place."""
+        return [member for job in self.jobs for member in job.members or (job,)]
+
 
 class Planner:
-    """Holds the graph and the table as they were when it was made."""
+    """Holds the graph, simplified and fused, and the table as it was when this was made."""
 
     def __init__(self, graph: Graph, target: Target, force: Mapping[str, str] | None = None) -> None:
         if not isinstance(graph, Graph):
             raise ArgumentError(f"expected a Graph, got {type(graph).__name__}")
         if not graph.outputs:
             raise ArgumentError("the graph has no output. Add one with graph.output(name, value)")
-        self.target, self.inputs, self.outputs = target, dict(graph.inputs), dict(graph.outputs)
-        self.size_names = list(
-            {size: 0 for node in graph.inputs.values() for size in node.shape if isinstance(size, str)}
-        )
-        self._names, self._nodes = graph.names(), _live_nodes(graph)
-        rows = table.rows()
-        self._rows = {op: selection.ranked(rows, op, target) for op in {row.op for row in rows}}
-        if not any(self._rows.values()):
-            raise SelectionError(
-                f"this release has no implementations for {target.kind}. Use the llvm target"
-            )
-        self.forced = self._read_force({} if force is None else force)
+        if not isinstance(force, Mapping | None):
+            raise ArgumentError(f"force maps an op or a node's name to an implementation, got {force!r}")
+        self.target, self.rows, force = target, selection.ranked(table.rows(), target), force or {}
+        if not self.rows:
+            raise SelectionError(f"this release has no implementations for {target.kind}. Use the llvm target")
+        forced_ops = {str(name).partition(".")[0] for name in force.values()}
+        own_rows = any(isinstance(row.runs, InPython) for row in self.rows["batch_matmul"])
+        # Unless our own kernels have every product to themselves, none may vanish into another node.
+        self.shares_products = bool(target.libs) or own_rows or "batch_matmul" in forced_ops
+        spell_out = bool(target.libs) and "attention" not in forced_ops
+        graph = simplify(graph, self.shares_products, spell_out)
+
+        self.inputs, self.outputs, self.size_names = graph.inputs, graph.outputs, list(graph.size_names)
+        self.conditions, self.names, self.users = graph.conditions, graph.names(), graph.users()
+        self.regions = fusion.regions(self.users)
+        weights = _only_multiplied(self.users)
+        self.constants = {
+            node: Storage(constant=Constant(node.attributes["load"], node in weights, lasting=True))
+            for node in self.users
+            if node.op == "constant"
+        }
+        graph.forget_constants()
+        self.forced = self._read_force(force)
 
     def plan(self, situation: Situation) -> Plan:
-        arrays = [
-            _tensor(Storage(array=index), value, situation, situation.strides[index : index + 1])
-            for index, value in enumerate((*self.inputs.values(), *self.outputs.values()))
-        ]
-        tensors = dict(zip(self.inputs.values(), arrays, strict=False))
+        for condition, what in self.conditions.items():
+            if failure := condition.failure(situation.sizes):
+                raise ShapeError(f"{what}: {failure}")
+        return Planning(self, situation).plan()
 
-        # A result is computed straight into its output, even through a view. Any other output is a copy.
-        copies = []
-        for (name, value), array in zip(self.outputs.items(), arrays[len(self.inputs) :], strict=True):
-            source = value.operands[0] if value.op == "view" else value
-            if source.operands and source not in tensors:
-                tensors[source] = (
-                    array if source is value else array.unview(value.attributes["axes"], source.ndim)
-                )
-            else:
-                copies.append((name, value, array))
+    def name_of(self, region: Region) -> str:
+        named = region.anchor is None or any(user is None for user in self.users[region.root])
+        return self.names[region.root if named or region.anchor is None else region.anchor]
 
-        jobs = []
-        for node in self._nodes:
-            if node.op == "view":
-                tensors[node] = tensors[node.operands[0]].view(node.attributes["axes"])
-            elif node not in tensors:
-                size = math.prod(resolve(node.shape, situation.sizes)) * node.dtype.itemsize
-                tensors[node] = _tensor(
-                    Storage(constant=node.attributes.get("data"), size=size), node, situation
-                )
-            if node.op == "batch_matmul":
-                jobs.append(self._product(node, *(tensors[value] for value in (*node.operands, node))))
-        jobs += [self.copy(name, tensors[value], array) for name, value, array in copies]
-        return Plan(arrays, jobs)
-
-    def copy(self, name: str, source: Tensor, target: Tensor) -> Job:
-        signature = f"{target.dtype} {show(target.shape)}"
-        source, target = (tensor.with_rank(max(2, len(target.shape))) for tensor in (source, target))
-        rows, columns = target.shape[-2:]
-        problem = Copy(rows, columns, source.matrix(), target.matrix(), batch_axes((source, target)))
-        contest = selection.Contest(name, problem, self._rows["copy"], self.target, None)
-        return Job("copy", signature, (source, target), contest)
-
-    def _product(self, node: Value, a: Tensor, b: Tensor, c: Tensor) -> Job:
-        flags, name = (node.attributes["transpose_a"], node.attributes["transpose_b"]), self._names[node]
-        a, b = (
-            (tensor.transposed() if flag else tensor).broadcast(c.shape[:-2], 2)
-            for tensor, flag in zip((a, b), flags, strict=True)
-        )
-        (m, k), n = a.shape[-2:], c.shape[-1]
-        fixed = Fixed(all(c.fixed_sizes[:-2]), c.fixed_sizes[-2], c.fixed_sizes[-1], a.fixed_sizes[-1])
-        problem = Product(m, n, k, a.matrix(), b.matrix(), c.matrix(), batch_axes((a, b, c)), fixed)
-        forced = self.forced.get(name) or self.forced.get(node.op)
-        contest = selection.Contest(name, problem, self._rows[node.op], self.target, forced)
-        signature = f"{node.dtype} {ops.describe_product(node.operands[0], node.operands[1], *flags)}"
-        return Job(node.op, signature, (a, b, c), contest)
-
-    def _read_force(self, force: Mapping[str, str]) -> dict[str, Row]:
-        if not isinstance(force, Mapping):
-            raise ArgumentError(f"force maps an op or a node's name to an implementation, got {force!r}")
-        nodes = {self._names[node]: node.op for node in self._nodes if node.op in self._rows}
-        ops_of = {"batch_matmul": "batch_matmul", **_OP_ALIASES, **nodes}
+    def _read_force(self, force: Mapping[str, str]) -> dict[Hashable, Row]:
+        """Keyed by op or by region. Any node of a region names it."""
+        anchored = [(region, region.anchor.op) for region in self.regions if region.anchor is not None] if force else []
+        regions = {self.names[node]: (region, op) for region, op in anchored if op in self.rows for node in region.members}
+        subjects: dict[str, tuple[Hashable, str]] = {op: (op, op) for op in self.rows}
+        subjects |= {alias: (op, op) for alias, op in _OP_ALIASES.items()} | regions
         forced = {}
         for key, name in force.items():
-            if key not in ops_of:
-                raise SelectionError(f"force: {unknown('op or node', key, ops_of)}")
-            rows = {row.name: row for row in self._rows[ops_of[key]]}
+            if key not in subjects:
+                raise SelectionError(f"force: {unknown('op or node', key, subjects)}")
+            subject, op = subjects[key]
+            rows = {row.name: row for row in self.rows[op]}
             if not isinstance(name, str) or name not in rows:
                 raise SelectionError(f"force: {unknown('implementation', name, rows)}")
-            forced[key if key in nodes else ops_of[key]] = rows[name]
+            forced[subject] = rows[name]
         return forced
 
 
-def _live_nodes(graph: Graph) -> list[Value]:
-    live = set(graph.outputs.values())
-    for node in reversed(graph.nodes):
-        if node in live:
-            live.update(node.operands)
-    return [node for node in graph.nodes if node in live]
+class Planning:
+    """The making of one plan."""
+
+    def __init__(self, planner: Planner, situation: Situation) -> None:
+        self._planner, self._situation = planner, situation
+        self._tensors: dict[Value, Tensor] = {}
+        self._contests: dict[Hashable, Contest] = {}
+        self._layouts: dict[Hashable, tuple[Dimension, ...]] = {}
+        self._jobs = JobList(self._tensors, self._choose)
+
+    def plan(self) -> Plan:
+        planner, tensors = self._planner, self._tensors
+        values = (*planner.inputs.values(), *planner.outputs.values())
+        arrays = [self._array(index, value) for index, value in enumerate(values)]
+        tensors.update(zip(planner.inputs.values(), arrays, strict=False))
+        outputs = zip(planner.outputs.items(), arrays[len(planner.inputs) :], strict=True)
+        copies = [(name, value, array) for (name, value), array in outputs if not self._place(value, array)]
+        for region in planner.regions:
+            node = region.root
+            if node.op in VIEWS:
+                tensors[node] = self._view(node, tensors[node.operands[0]])
+            elif node.op == "constant":
+                tensors[node] = Tensor(planner.constants[node], node.dtype, self._dense(node))
+            elif node.op in ("sizes", "range"):
+                array = reference.compute(node, [], self._situation.sizes)
+                tensors[node] = holding(array, [dimension.size_fixed for dimension in self._dense(node)])
+            elif node.op != "input":
+                if node not in tensors:
+                    tensors[node] = self._allocate(node)
+                self._jobs.add(planner.name_of(region), region, tensors[node])
+        for name, value, array in copies:
+            self._jobs.copy(name, tensors[value], array, value)
+        jobs = self._jobs.jobs
+        if len(jobs) > 1 and not planner.forced:
+            jobs = list(chained(jobs, lambda job, op, problem: self._choose(job.name, op, problem, None)))
+        return Plan(arrays, jobs)
+
+    def _choose(self, name: str, op: str, problem: Any, region: Region | None) -> Contest:
+        planner = self._planner
+        forced = planner.forced.get(region) or planner.forced.get(op)
+        key = op, problem, forced
+        if (contest := self._contests.get(key)) is None:
+            contest = self._contests[key] = Contest(name, problem, planner.rows[op], planner.target, forced)
+        return contest
+
+    def _dense(self, value: Value) -> tuple[Dimension, ...]:
+        """The value's axes in C order."""
+        key = value.shape, value.dtype
+        if key not in self._layouts:
+            shape, known = resolve(value.shape, self._situation.sizes), self._situation.known
+            if math.prod(size or 1 for size in shape) > MAX_ELEMENTS:
+                raise ShapeError(f"{self._planner.names[value]!r}: {show(shape)} is above the limit of 2**58 elements")
+            fixed = [known >= (Known.GRAPH if isinstance(size, int) else Known.SIZES) or size == 1 for size in value.shape]
+            dimensions = Tensor.dense(Storage(), value.dtype, shape, fixed).dimensions
+            self._layouts[key] = tuple(d if known else d._replace(stride_fixed=False) for d in dimensions)
+        return self._layouts[key]
+
+    def _array(self, index: int, value: Value) -> Tensor:
+        dimensions, given = self._dense(value), self._situation.strides[index : index + 1]
+        if given and all(dimension.size for dimension in dimensions):  # NumPy gives empty arrays odd strides
+            fixed = self._situation.known >= Known.STRIDES
+            dimensions = tuple(
+                dense if dense.size == 1 or stride == dense.stride else dense._replace(stride=stride, stride_fixed=fixed)
+                for dense, stride in zip(dimensions, given[0], strict=True)
+            )
+        return Tensor(Storage(array=index), value.dtype, dimensions)
+
+    def _place(self, value: Value, array: Tensor | None) -> bool:
+        """Has a result computed straight into its output, through any views that can be undone."""
+        while array and value.op in ("view", "reshape"):
+            axes, (value,) = value.attributes.get("axes"), value.operands
+            array = array.reshaped(self._dense(value)) if axes is None else array.unview(axes, value.ndim)
+        if not array or not value.operands or value.op in VIEWS or value in self._tensors:
+            return False
+        self._tensors[value] = array
+        return True
+
+    def _allocate(self, node: Value) -> Tensor:
+        """A value that is only transposed and then reshaped is stored transposed, which saves a copy."""
+        user, *others = self._planner.users[node]
+        if user is not None and not others and user.op == "view":
+            axes = user.attributes["axes"]
+            reshaped = all(later is not None and later.op == "reshape" for later in self._planner.users[user])
+            if reshaped and axes and axes[-1] == node.ndim - 1:
+                return in_arena(node.dtype, self._dense(user)).unview(axes, node.ndim)
+        return in_arena(node.dtype, self._dense(node))
+
+    def _view(self, node: Value, source: Tensor) -> Tensor:
+        if node.op == "view":
+            return source.view(node.attributes["axes"])
+        like = self._dense(node)
+        if node.op == "broadcast":
+            return source.stretched(like)
+        if node.op == "slice":
+            return source.sliced(resolve(node.attributes["starts"], self._situation.sizes), node.attributes["steps"], like)
+        if reshaped := source.reshaped(like):
+            return reshaped
+        dense = in_arena(node.dtype, source.dimensions)
+        return self._jobs.copy(self._planner.names[node], source, dense, node).having(like)
 
 
-def _tensor(
-    storage: Storage, value: Value, situation: Situation, given: Sequence[tuple[int, ...]] = ()
-) -> Tensor:
-    shape, known = resolve(value.shape, situation.sizes), situation.known
-    as_shape(shape, "a result")
-    dense = dense_strides(shape, value.dtype.itemsize)
-    strides = given[0] if given and 0 not in shape else dense  # NumPy gives empty arrays odd ones
-    sizes_need = [Known.GRAPH if isinstance(size, int) else Known.SIZES for size in value.shape]
-    # A C-ordered axis's stride depends on every later size.
-    strides_need = [
-        Known.STRIDES if size > 1 and stride != dense[axis] else max([Known.GRAPH, *sizes_need[axis + 1 :]])
-        for axis, (size, stride) in enumerate(zip(shape, strides, strict=True))
-    ]
-    fixed_sizes, fixed_strides = (
-        tuple(known >= need for need in needs) for needs in (sizes_need, strides_need)
-    )
-    return Tensor(storage, value.dtype, shape, strides, fixed_sizes, fixed_strides)
+def _only_multiplied(users: Mapping[Value, Sequence[Value | None]]) -> set[Value]:
+    """The nodes that, through any transposes, are nothing but products' second operands."""
+    found: set[Value] = set()
+    for node in reversed(list(users)):
+        if all(
+            user is not None and (user in found if user.op == "view" else user.op == "batch_matmul" and user.operands[0] is not node)
+            for user in users[node]
+        ):
+            found.add(node)
+    return found

@@ -1,10 +1,14 @@
 """Where each value of a graph lies in one call."""
 
+import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from typing import NamedTuple
 
-from ..core.dtypes import Array, DType
+from ..core.dtypes import DType
+from ..core.sizes import dense_strides
 from ..schedules.problem import Axis, Operand, merged
+from .constants import Constant
 
 
 @dataclass(frozen=True, eq=False)
@@ -12,59 +16,157 @@ class Storage:
     """An array of the call, a constant, or (with neither) bytes of the arena."""
 
     array: int | None = None
-    constant: Array | None = None
+    constant: Constant | None = None
     size: int = 0
 
+    @property
+    def in_arena(self) -> bool:
+        return self.array is None and self.constant is None
 
-@dataclass(frozen=True)
-class Tensor:
+
+class Dimension(NamedTuple):
+    size: int
+    stride: int
+    # Whether each of those is the same in every call.
+    size_fixed: bool = True
+    stride_fixed: bool = True
+
+    @property
+    def trivial(self) -> bool:
+        return self.size == 1 and self.size_fixed
+
+
+UNIT = Dimension(1, 0)
+
+
+class Tensor(NamedTuple):
     storage: Storage
     dtype: DType
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
-    # For each axis, whether these are the same in every call.
-    fixed_sizes: tuple[bool, ...]
-    fixed_strides: tuple[bool, ...]
+    dimensions: tuple[Dimension, ...]
+    offset: int = 0
+
+    @staticmethod
+    def dense(storage: Storage, dtype: DType, shape: Sequence[int], fixed: Sequence[bool]) -> "Tensor":
+        """C-ordered, so that each stride depends on every later size."""
+        strides = dense_strides(shape, dtype.itemsize)
+        dimensions = (Dimension(size, strides[i], fixed[i], all(fixed[i + 1 :])) for i, size in enumerate(shape))
+        return Tensor(storage, dtype, tuple(dimensions))
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple([dimension.size for dimension in self.dimensions])
+
+    @property
+    def strides(self) -> tuple[int, ...]:
+        return tuple([dimension.stride for dimension in self.dimensions])
+
+    @property
+    def rank(self) -> int:
+        return len(self.dimensions)
+
+    def having(self, dimensions: Sequence[Dimension], shift: int = 0) -> "Tensor":
+        return Tensor(self.storage, self.dtype, tuple(dimensions), self.offset + shift)
 
     def view(self, axes: Sequence[int | None]) -> "Tensor":
         """Axis i is this tensor's `axes[i]`, or a new one of length 1 for None."""
-        return replace(
-            self,
-            shape=tuple(1 if axis is None else self.shape[axis] for axis in axes),
-            strides=tuple(0 if axis is None else self.strides[axis] for axis in axes),
-            fixed_sizes=tuple(axis is None or self.fixed_sizes[axis] for axis in axes),
-            fixed_strides=tuple(axis is None or self.fixed_strides[axis] for axis in axes),
-        )
+        return self.having([UNIT if axis is None else self.dimensions[axis] for axis in axes])
 
     def unview(self, axes: Sequence[int | None], rank: int) -> "Tensor":
         """The tensor of this rank whose view by `axes` is this one."""
         return self.view([axes.index(axis) if axis in axes else None for axis in range(rank)])
 
     def transposed(self) -> "Tensor":
-        rank = len(self.shape)
-        return self.view([*range(rank - 2), rank - 1, rank - 2])
+        *batch, rows, columns = self.dimensions
+        return self.having((*batch, columns, rows))
 
-    def with_rank(self, rank: int) -> "Tensor":
-        return self.view([None] * (rank - len(self.shape)) + [*range(len(self.shape))])
+    def stretched(self, like: Sequence[Dimension], kept: int = 0) -> "Tensor":
+        """Broadcasts all but the last `kept` axes to these sizes."""
+        own = (UNIT,) * (len(like) + kept - self.rank) + self.dimensions
+        dimensions = [
+            Dimension(wanted.size, 0, wanted.size_fixed) if have.trivial or have.size != wanted.size else have
+            for have, wanted in zip(own, like, strict=False)
+        ]
+        return self.having((*dimensions, *own[len(like) :]))
 
-    def broadcast(self, leading: tuple[int, ...], kept: int) -> "Tensor":
-        """Stretches all but the last `kept` axes to these sizes."""
-        tensor, rank = self.with_rank(len(leading) + kept), len(leading)
-        strides = (
-            stride * (size != 1) for size, stride in zip(tensor.shape[:rank], tensor.strides, strict=False)
+    def sliced(self, starts: Sequence[int], steps: Sequence[int], like: Sequence[Dimension]) -> "Tensor":
+        shift = sum(start * own.stride for start, own in zip(starts, self.dimensions, strict=True))
+        dimensions = (
+            Dimension(wanted.size, own.stride * step, wanted.size_fixed, own.stride_fixed)
+            for own, step, wanted in zip(self.dimensions, steps, like, strict=True)
         )
-        return replace(
-            tensor, shape=leading + tensor.shape[rank:], strides=(*strides, *tensor.strides[rank:])
-        )
+        return self.having(tuple(dimensions), shift)
+
+    def reshaped(self, like: Sequence[Dimension]) -> "Tensor | None":
+        """With these sizes, if strides can express that."""
+        if 0 in self.shape:
+            return self.having(like)
+        old = [dimension for dimension in self.dimensions if dimension.size > 1]
+        result: list[Dimension] = []
+        # From the innermost axis out, `left` elements of a contiguous run are still to be given a place.
+        left, stride, fixed = 1, self.dtype.itemsize, True
+        for wanted in reversed(like):
+            if left == 1 and wanted.size > 1:
+                left, stride, _, fixed = old.pop()
+            while left % wanted.size:
+                if old[-1].stride != stride * left:
+                    return None
+                left *= old.pop().size
+            result.append(Dimension(wanted.size, stride, wanted.size_fixed, fixed))
+            left, stride, fixed = left // wanted.size, stride * wanted.size, fixed and wanted.size_fixed
+        return self.having(result[::-1])
 
     def matrix(self) -> Operand:
-        return Operand.of(self.dtype, self.shape, self.strides, all(self.fixed_strides[-2:]))
+        rows, columns = self.dimensions[-2:]
+        fixed = rows.stride_fixed and columns.stride_fixed
+        return Operand.of(self.dtype, (rows.size, columns.size), (rows.stride, columns.stride), fixed)
+
+    @property
+    def bytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
 
 
-def batch_axes(tensors: Sequence[Tensor]) -> tuple[Axis, ...]:
-    """The batch of stacks that share one, in the order in which the last of them lies in memory."""
-    extents = tensors[-1].shape[:-2]
-    axes = [
-        Axis(size, tuple(tensor.strides[axis] for tensor in tensors)) for axis, size in enumerate(extents)
-    ]
-    return merged(sorted(axes, key=lambda axis: -abs(axis.strides[-1])), len(tensors))
+def axes_of(tensors: Sequence[Tensor], positions: Sequence[int], guide: int = -1) -> list[Axis]:
+    """These axes of tensors that share them, in the order in which one of the tensors lies in memory."""
+    axes = (
+        Axis(tensors[guide].dimensions[position].size, tuple([tensor.dimensions[position].stride for tensor in tensors]))
+        for position in positions
+    )
+    return sorted(axes, key=lambda axis: -abs(axis.strides[guide]))
+
+
+def batch_axes(tensors: Sequence[Tensor], guide: int = -1) -> tuple[Axis, ...]:
+    return merged(axes_of(tensors, range(tensors[guide].rank - 2), guide), len(tensors))
+
+
+class Loops(NamedTuple):
+    """Tensors of one shape as a stack of matrices."""
+
+    rows: int
+    columns: int
+    operands: tuple[Operand, ...]
+    axes: tuple[Axis, ...]
+
+    @staticmethod
+    def of(tensors: Sequence[Tensor], rows: Axis, columns: Axis, outer: Sequence[Axis]) -> "Loops":
+        strides = zip(tensors, rows.strides, columns.strides, strict=True)
+        operands = tuple(Operand(tensor.dtype, down, across, False) for tensor, down, across in strides)
+        return Loops(rows.extent, columns.extent, operands, merged(outer, len(tensors)))
+
+
+def innermost(tensors: Sequence[Tensor], without: int | None = None, guide: int = -1) -> tuple[Axis, list[Axis]]:
+    """The finest axis, with all that merge into it, and the others.
+
+    A named axis counts even when its size is 1, so that the kernel is the same for every size.
+    """
+    dimensions = tensors[guide].dimensions
+    positions = [i for i, dimension in enumerate(dimensions) if not dimension.trivial and i != without]
+    *outer, inner = axes_of(tensors, positions, guide) or [Axis(1, tuple(tensor.dtype.itemsize for tensor in tensors))]
+    while outer and (outer[-1].extent == 1 or outer[-1].strides == tuple(s * inner.extent for s in inner.strides)):
+        inner = Axis(inner.extent * outer.pop().extent, inner.strides)
+    return inner, outer
+
+
+def loops(tensors: Sequence[Tensor]) -> Loops:
+    columns, others = innermost(tensors)
+    *outer, rows = merged(others, len(tensors))
+    return Loops.of(tensors, rows, columns, outer)

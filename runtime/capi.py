@@ -3,6 +3,7 @@
 import ctypes
 import enum
 import sys
+from collections.abc import Iterable
 
 import numpy as np
 
@@ -17,6 +18,7 @@ FUNCTIONS = {
     "PyDict_SetItem": I32,
     "PyEval_RestoreThread": VOID,
     "PyEval_SaveThread": PTR,
+    "PyLong_FromLongLong": PTR,
     "PyObject_CallNoArgs": PTR,
     "PyObject_GetAttr": PTR,
     "PyObject_GetItem": PTR,
@@ -54,10 +56,11 @@ def declare(unit: Unit) -> None:
     unit.reserve(TABLE, len(_NAMES) * WORD)
 
 
-def fill(table: int) -> None:
+def fill(table: int, functions: Iterable[str], objects: Iterable[object] = ()) -> None:
+    """Writes the addresses of functions that this process has loaded, and then of objects."""
     process = ctypes.CDLL(None)
-    functions = [ctypes.cast(getattr(process, name), ctypes.c_void_p).value for name in FUNCTIONS]
-    (ctypes.c_void_p * len(_NAMES)).from_address(table)[:] = [*functions, *map(id, OBJECTS.values())]
+    addresses = [*(ctypes.cast(process[name], ctypes.c_void_p).value for name in functions), *map(id, objects)]
+    (ctypes.c_void_p * len(addresses)).from_address(table)[:] = addresses
 
 
 def known(f: Function, name: str) -> Value:

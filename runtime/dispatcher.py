@@ -11,7 +11,7 @@ import numpy as np
 from ..core import arrays
 from ..core.dtypes import Array
 from ..core.errors import ArgumentError
-from . import callbacks, native, workers
+from . import native, workers
 from .entry import Hooks
 from .program import Header, Program
 
@@ -49,7 +49,7 @@ class Dispatcher(ABC):
     def new_entry(self) -> Callable[..., Any]:
         """The entry keeps this object alive, and not the other way round, so both go as soon as it does."""
         entry = native.runtime().new_entry(
-            Hooks(self.programs, self._prepare, self._promote, self._convert, callbacks.raise_failure)
+            Hooks(self.programs, self._prepare, self._promote, self._convert)
         )
         self._entry = weakref.ref(entry)
         return entry

@@ -18,13 +18,12 @@ MAX_ARRAYS = 4096
 
 
 class Hooks(NamedTuple):
-    """The entry's `self`. The first three functions take the entry's own arguments."""
+    """The entry's `self`. The functions take the entry's own arguments."""
 
     programs: dict[bytes, Program | None]
     prepare: Callable[..., Program | None]  # None sends these arrays to `convert`
     promote: Callable[..., Program | None]  # for a program that has served its count of calls
     convert: Callable[..., Any]
-    fail: Callable[[], None]  # raises what a step left behind
 
 
 def define(unit: Unit) -> None:
@@ -61,11 +60,16 @@ class Entry:
         result = self.outputs.load(PTR)
 
         space = self._workspace(program, words, result)
-        status = self._run(words, space)
+        step, status = self._run(words, space)
         capi.call(f, "Py_DecRef", space)
         for _ in f.when(status.compare("ne", 0)):
-            capi.call(f, "PyObject_CallNoArgs", _field(self.hooks, Hooks, "fail"))
-            self._leave_if(True, result, program)
+            numbers = [capi.call(f, "PyLong_FromLongLong", number) for number in (step, status)]
+            self._leave_if(equal(numbers[0], 0) | equal(numbers[1], 0), *numbers, result, program)
+            arguments = f.stack(2 * WORD)
+            for position, number in enumerate(numbers):
+                (arguments + position * WORD).store(number)
+            capi.call(f, "PyObject_Vectorcall", _field(program, Program, "fail"), arguments, 2, f.value(0, PTR))
+            self._leave_if(True, *numbers, result, program)
         scalar = _field(program, Program, "gives_scalar").compare("ne", capi.known(f, "None")) & allocates
         capi.call(f, "Py_DecRef", program)
         for _ in f.when(scalar):
@@ -193,7 +197,8 @@ class Entry:
                 self._leave_if(equal(space.get(), 0), result, program)
         return space.get()
 
-    def _run(self, words: Value, space: Value) -> Value:
+    def _run(self, words: Value, space: Value) -> tuple[Value, Value]:
+        """The number and status of the last step that ran."""
         f, count = self.f, self._array_count()
         buffers = f.emit(PTR, f"alloca ptr, {count + FIRST_ARRAY}")
         buffers.store(0)
@@ -212,13 +217,15 @@ class Entry:
             words.word(Header.SCRATCH_BYTES),
         )
         step, status = f.variable(words + (Header.REACHES + 2 * count) * WORD), f.variable(0)
-        for _ in f.range(words.word(Header.STEPS)):
+        latest = f.variable(0)
+        for number in f.range(words.word(Header.STEPS)):
             for _ in f.when(equal(status.get(), 0)):
+                latest.set(number)
                 status.set(pool.run_step(f, step.get(), buffers, scratch, scratch_bytes))
                 step.set(step.get() + step.get().word(StepField.WORDS) * WORD)
         for _ in f.when(thread_state.get().compare("ne", 0)):
             capi.call(f, "PyEval_RestoreThread", thread_state.get())
-        return status.get()
+        return latest.get(), status.get()
 
 
 def _field(named_tuple: Value, kind: type[Hooks | Program], name: str) -> Value:

@@ -3,15 +3,17 @@
 import weakref
 from collections.abc import Callable
 
-from ..codegen import machine
+from ..codegen import machine, maths
 from ..codegen.kernel import SYMBOL, Kernel
 from ..core.cpus import CPU
-from . import cache
+from . import cache, capi
 
 
 class LoadedKernel:
     def __init__(self, code: machine.LoadedCode) -> None:
         self._code, self.address = code, code.address(SYMBOL)
+        if table := code.address(maths.LIBM_TABLE):
+            capi.fill(table, maths.LIBM)
 
 
 _loaded: weakref.WeakValueDictionary[tuple[Kernel, CPU, int], LoadedKernel] = weakref.WeakValueDictionary()

@@ -36,7 +36,7 @@ class Runtime:
         cpu = cpus.host()
         # Optimising would double a first compile's wait to save 30 ns a call.
         code = machine.LoadedCode(loader.object_code(("runtime", capi.LAYOUT), _ir, cpu, opt_level=0), cpu)
-        capi.fill(code.address(capi.TABLE))
+        capi.fill(code.address(capi.TABLE), capi.FUNCTIONS, capi.OBJECTS.values())
         self.worker = code.address(pool.WORKER)
         self.pool = (ctypes.c_int64 * (pool.POOL_BYTES // 8)).from_address(code.address(pool.POOL))
         self._method = _MethodDefinition(

@@ -58,6 +58,7 @@ class Program(NamedTuple):
     workspace: threading.local
     grow: Callable[[], object]  # the calling thread's workspace
     gives_scalar: bool | None  # None for no
+    fail: Callable[[int, int], None]  # raises, given a step's number and its status
     keeps: object  # the code and constants that the words point into
 
 
@@ -77,9 +78,11 @@ def encode(
     used = max((words[StepField.THREADS] for words in encoded), default=1)
     launches = [step.launch for step in steps if step.launch]
     scratch_bytes = aligned(max((launch.scratch_bytes for launch in launches), default=0))
+    # A library call may wait for a fork, which needs the GIL to finish.
+    long = sum(launch.cycles for launch in launches) >= RELEASE_GIL_CYCLES
     header = {
         Header.CALLS_LEFT: calls,
-        Header.RELEASES_GIL: sum(launch.cycles for launch in launches) >= RELEASE_GIL_CYCLES,
+        Header.RELEASES_GIL: long or any(launch.calls_library for launch in launches),
         Header.THREADS: used,
         Header.WORKSPACE_BYTES: arena_bytes + used * scratch_bytes,
         Header.ARENA_BYTES: arena_bytes,
@@ -98,7 +101,8 @@ def _encode_step(step: Step, most_threads: int) -> list[int]:
     order, arguments = (launch.order, launch.arguments) if launch else (range(len(step.places)), ())
     tasks, cycles = (launch.tasks, launch.cycles) if launch else (1, 0)
     calls_library = launch is not None and launch.calls_library
-    used = 1 if calls_library else max(1, min(most_threads, tasks, int(cycles // CYCLES_PER_THREAD)))
+    alone = calls_library or (launch is not None and launch.may_fail)
+    used = 1 if alone else max(1, min(most_threads, tasks, int(cycles // CYCLES_PER_THREAD)))
     chunks = max(used, min(used * CHUNKS_PER_THREAD, int(cycles // CHUNK_CYCLES)))
     places = [word for index in order for word in step.places[index]]
     fields = {

@@ -21,7 +21,7 @@ class Workspace(threading.local):
 
     def grow(self, size: int) -> Array:
         self.buffer = Workspace.buffer  # let go of the old one first
-        self.buffer = _allocate(size)
+        self.buffer = allocate(size)
         return self.buffer
 
 
@@ -29,7 +29,7 @@ class Workspace(threading.local):
 shared = Workspace()
 
 
-def _allocate(size: int) -> Array:
+def allocate(size: int) -> Array:
     # On one huge page a packed block spreads evenly over L2's sets and costs one TLB entry.
     alignment = HUGE_PAGE if size > _SMALL else mmap.PAGESIZE
     size = -(-size // alignment) * alignment

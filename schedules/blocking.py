@@ -5,6 +5,7 @@ that an any-size kernel and an exact one give the same bits.
 """
 
 import enum
+from dataclasses import replace
 
 from ..codegen.kernel import CACHE_LINE, Launch
 from ..codegen.vectors import Vectors
@@ -12,7 +13,8 @@ from ..core.cpus import CPU
 from . import shapes
 from .matrix import padded_row
 from .numbers import Layout, late, separate
-from .problem import Product
+from .pointwise import Fused
+from .problem import Operand, Product
 from .shapes import Tiling, ceil_div
 from .sharing import can_be_cut, column_blocks, cycles, grid
 from .tile import tile_count
@@ -24,6 +26,7 @@ LEAST_STRIPS = 4  # that each read of a tile's rows of A is used for
 MODEST_ROWS = 32  # packing B costs about as much as multiplying six rows, so so few seldom repay it
 FEW_ROWS = 16
 TALL = 1024
+LEAST_PREPACKED_BYTES, MOST_DUPLICATED_BYTES = 2048, 2**20
 SHORT_PANEL_ROWS = 48  # enough for packing a transposed A to use whole cache lines
 TALL_PANEL_BYTES = 3 * 2**20
 STREAMS = 8  # rows of B read side by side: as many as the CPU prefetches, and as L1 has ways
@@ -33,7 +36,7 @@ SHORT_ROW_BYTES = 4096  # too short for the CPU's own prefetching to get going
 class Reading(enum.Enum):
     """How the tiles come by B."""
 
-    IN_PLACE, PACKED, STREAMED = range(3)
+    IN_PLACE, PACKED, STREAMED, PREPACKED = range(4)
 
 
 def depth_block(product: Product, cpu: CPU) -> int:
@@ -81,6 +84,25 @@ def blocked(product: Product, cpu: CPU, threads: int) -> Launch:
     return _launch(product, cpu, threads, depth_block(product, cpu), Reading.PACKED)
 
 
+def rejects_prepacked(product: Product, cpu: CPU) -> str | None:
+    """It must not depend on m or the batch, or one module would hold its weights in two forms."""
+    if product.weights == "no":
+        return "the second operand is not a constant matrix"
+    if product.weights == "shared" and _b_bytes(product) > MOST_DUPLICATED_BYTES:
+        return "other nodes read these weights too, so packing would hold them twice"
+    if product.n < Vectors.widest(cpu, product.dtype).width or _b_bytes(product) <= LEAST_PREPACKED_BYTES:
+        return "the weights are too small or narrow to gain by it"
+    return None
+
+
+def prepacked(product: Product, cpu: CPU, threads: int) -> Launch:
+    product = product.folded().folded()
+    b = Operand(product.dtype, 0, 0, True)
+    product = replace(product, b=b, fixed=product.fixed._replace(n=True, k=True))
+    blocks = ceil_div(product.k, 2 * depth_block(replace(product, k=MAX_DEPTH), cpu))
+    return _launch(product, cpu, threads, ceil_div(product.k, blocks), Reading.PREPACKED)
+
+
 def streams(product: Product, cpu: CPU) -> bool:
     """Whether B is used so few times that it is best read once, in place and in order."""
     b, wide = product.b, product.n * product.dtype.itemsize >= 2 * cpu.vector_bytes
@@ -103,7 +125,7 @@ def _launch(product: Product, cpu: CPU, threads: int, kc: int, reading: Reading)
             k=late(product.k, b_fixed),
             a=Layout.of(product.a, fixed),
             b=Layout.of(product.b, b_fixed),
-            c=Layout.of(product.c, fixed),
+            c=(Layout.by_kind if product.epilogue else Layout.of)(product.c, fixed),
             width=nest.vectors.width,
             rows=nest.tiling.rows,
             columns=nest.tiling.columns,
@@ -116,10 +138,13 @@ def _launch(product: Product, cpu: CPU, threads: int, kc: int, reading: Reading)
             pack_b=late(nest.pack_b, b_fixed or nest.streaming),
             scratch=scratch,
             prefetching=nest.prefetching(),
+            epilogue=product.epilogue and Fused.of(product.epilogue, product.extras, fixed),
+            prepacked=nest.prepacked,
         )
     )
     tasks, arguments = product.batch * nest.down * nest.across, arguments + batch_arguments(product.axes)
-    return Launch(Tiled(schedule), product.order, arguments, tasks, cycles(product, cpu), scratch_bytes)
+    cost = cycles(product, cpu)
+    return Launch(Tiled(schedule), product.order, arguments, tasks, cost, scratch_bytes, prepacked=nest.prepacked)
 
 
 class Nest:
@@ -137,6 +162,7 @@ class Nest:
 
         vectors = Vectors.widest(cpu, product.dtype)
         self.vectors = vectors = vectors.narrowed(product.n) if product.b_fixed else vectors
+        self.prepacked = shapes.general_width(cpu) * vectors.width * (reading is Reading.PREPACKED)
         self.tiling = tiling = _tiling(product, vectors, kc, reading)
         self.row_tiles, self.strips = int(tile_count(tiling.rows)), int(tile_count(tiling.columns))
         self.tallest = max(run.size for run in tiling.rows)
@@ -149,11 +175,12 @@ class Nest:
             least = ceil_div(self.strips, room)
             self.down, self.across = 1, column_blocks(product, cpu, threads, least, self.strips)
         else:
-            room = (
-                max(LEAST_STRIPS, cpu.l2_bytes // 4 // (kc * self.strip_width))
-                if self.pack_b
-                else self.strips
-            )
+            room = max(LEAST_STRIPS, cpu.l2_bytes // 4 // (kc * self.strip_width))
+            if self.prepacked:  # the next group is on its way into L2 as well
+                import os
+                room = max(int(os.environ.get("LS", 2)), cpu.l2_bytes // int(os.environ.get("RM", 8)) // (kc * self.strip_width))
+            elif not self.pack_b:
+                room = self.strips
             least = 1 if self.pack_a else ceil_div(self.strips, room)  # wide tasks pack A less often
             tiles = self.row_tiles, self.strips
             self.down, self.across = grid(product, cpu, threads, least, tiles, self.pack_a, self.pack_b)
@@ -191,6 +218,9 @@ class Nest:
         if self.streaming:
             short = self.group * self.strip_width * self.vectors.parts < SHORT_ROW_BYTES
             return Prefetching(0, False, late(short * self.kc * b.row_stride, self.whole))
+        if self.prepacked:
+            import os
+            return Prefetching(0, product.k >= 64, 0, next_block=self.tallest > 2 and size > self.cpu.l1_bytes and "NB" not in os.environ)
         dense = max(abs(b.row_stride) * product.k, abs(b.column_stride) * product.n) == size
         fetches = dense and self.down * self.across == 1 and size <= self.cpu.l2_bytes // 4
         lines = ceil_div(size, self.row_tiles * self.strips * ceil_div(product.k, self.kc) * CACHE_LINE)
@@ -205,7 +235,9 @@ def _even_part(total: int, most: int) -> int:
 
 def _tiling(product: Product, vectors: Vectors, kc: int, reading: Reading) -> Tiling:
     m, n, cpu = product.m, product.n, vectors.cpu
-    flat = reading is Reading.STREAMED and m <= 2
+    flat = reading in (Reading.STREAMED, Reading.PREPACKED) and m <= 2
+    if reading is Reading.PREPACKED:
+        return shapes.in_strips(vectors, m, n, kc, product.exact and not is_tall(product), flat)
     if flat or not product.layout_fixed:
         return shapes.general(vectors, m, n, product.exact, product.b_fixed, flat)
     block = kc * n * product.dtype.itemsize

@@ -8,12 +8,14 @@ from ..codegen.kernel import Frame, Kernel, Launch
 from ..codegen.values import Index, Value
 from ..codegen.vectors import Vectors
 from ..core.cpus import CPU
+from . import pointwise
+from .pointwise import Fused
 from .matrix import Matrix, either, load_row, pack, padded_row, spans, store_row
 from .numbers import Layout, assemble, late, separate
 from .problem import Product
 from .shapes import ladder
 from .sharing import can_be_cut, column_blocks, cycles
-from .tile import Accumulators, Run, each_tile, even_depth, multiply_step, pieces, share, tile_count, zeros
+from .tile import Accumulators, Run, each_tile, even_depth, multiply_step, pieces, position, share, tile_count, zeros
 from .worklist import Blocks, Worklist, batch_arguments
 
 MAX_ROWS = 12
@@ -45,6 +47,7 @@ class Schedule(NamedTuple):
     blocks: Blocks
     pack_a: Index
     a_panel_stride: Index
+    epilogue: Fused | None
 
 
 def launch(product: Product, cpu: CPU, threads: int) -> Launch:
@@ -62,13 +65,14 @@ def launch(product: Product, cpu: CPU, threads: int) -> Launch:
         k=late(k, exact),
         a=Layout.of(product.a, exact),
         b=Layout.of(product.b, exact)._replace(row_stride=product.b.dtype.itemsize),
-        c=Layout.of(product.c, exact),
+        c=(Layout.by_kind if product.epilogue else Layout.of)(product.c, exact),
         rows=ladder(m, range(mr, 0, -1), exact),
         columns=ladder(n, range(TILE_COLUMNS, 0, -1) if exact else (TILE_COLUMNS, 1), exact),
         kc=late(kc, exact),
         blocks=Blocks(1, late(blocks, whole)),
         pack_a=late(pack_a, exact),
         a_panel_stride=late(padded_row(kc * size), exact),
+        epilogue=product.epilogue and Fused.of(product.epilogue, product.extras, exact),
     )
     schedule, arguments = separate(schedule)
     return Launch(
@@ -90,19 +94,30 @@ class Dots(Kernel):
 
     def emit(self, f: Function, frame: Frame) -> None:
         s, arguments = assemble(self.schedule, frame.arguments)
-        vectors = Vectors.widest(f.cpu, s.c.dtype)
-        panel = Matrix.dense(frame.scratch, s.c.dtype, s.a_panel_stride)
-        for (a_address, b_address, c_address), _, block in Worklist(f, frame, arguments, 3).tasks(s.blocks):
-            for start in f.range(0, s.k, s.kc):
-                depth = even_depth(s.k, s.kc, start)
-                a, b = Matrix(a_address, *s.a).at(0, start), Matrix(b_address, *s.b).at(start, 0)
-                for _ in f.when(s.pack_a > 0):
-                    f.call_shared(pack, vectors, a, panel, s.m, depth)
-                a = either(s.pack_a > 0, panel, a)
-                for _, column, width in each_tile(f, s.columns, *share(s.columns, block, s.blocks.columns)):
-                    for _, row, height in each_tile(f, s.rows, 0, tile_count(s.rows)):
-                        sums = _dot_tile(f, vectors, a.at(row, 0), b.at(0, column), height, width, depth)
-                        _store(f, vectors, Matrix(c_address, *s.c).at(row, column), sums, start)
+        work = Worklist(f, frame, arguments, 3 + (len(s.epilogue.layouts) if s.epilogue else 0))
+        for addresses, _, block in work.tasks(s.blocks):
+            _task(f, s, addresses, frame.scratch, block)
+
+    def emit_item(self, f: Function, addresses: list[Value], scratch: Value) -> None:
+        _task(f, self.schedule, addresses, scratch, 0)
+
+
+def _task(f: Function, s: Schedule, addresses: list[Value], scratch: Value, block: Index) -> None:
+    vectors, panel = Vectors.widest(f.cpu, s.c.dtype), Matrix.dense(scratch, s.c.dtype, s.a_panel_stride)
+    c, strips = Matrix(addresses[2], *s.c), share(s.columns, block, s.blocks.columns)
+    for start in f.range(0, s.k, s.kc):
+        depth = even_depth(s.k, s.kc, start)
+        a, b = Matrix(addresses[0], *s.a).at(0, start), Matrix(addresses[1], *s.b).at(start, 0)
+        for _ in f.when(s.pack_a > 0):
+            f.call_shared(pack, vectors, a, panel, s.m, depth)
+        a = either(s.pack_a > 0, panel, a)
+        for _, column, width in each_tile(f, s.columns, *strips):
+            for _, row, height in each_tile(f, s.rows, 0, tile_count(s.rows)):
+                sums = _dot_tile(f, vectors, a.at(row, 0), b.at(0, column), height, width, depth)
+                _store(f, vectors, c.at(row, column), sums, start)
+    if s.epilogue:
+        left, right = (position(s.columns, strip) for strip in strips)
+        pointwise.apply(f, s.epilogue.bind(addresses[3:]).after(c).at(0, left), c.at(0, left), s.m, right - left)
 
 
 def _dot_tile(

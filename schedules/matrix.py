@@ -73,14 +73,15 @@ def spans(f: Function, extent: Index, step: int, unroll: int = 1) -> Iterator[tu
         yield extent - rest, rest
 
 
-def load_row(vectors: Vectors, source: Matrix, count: int) -> Value:
+def load_row(vectors: Vectors, source: Matrix, count: Index) -> Value:
     """The start of the first row, whatever its stride."""
     if source.by_rows is True:
         return vectors.load(source.address, source.dtype, count)
-    single, narrow = vectors.narrowed(1), vectors.narrowed(count)
-    elements = [
-        single.load(source.element(0, min(i, count - 1)), source.dtype, 1) for i in range(narrow.width)
-    ]
+    single = vectors.narrowed(1)
+    if source.column_stride == 0:
+        return vectors.pick(single.load(source.address, source.dtype, 1), [0] * vectors.width)
+    width = vectors.narrowed(count).width if isinstance(count, int) else vectors.width
+    elements = [single.load(source.element(0, minimum(i, count - 1)), source.dtype, 1) for i in range(width)]
     return resize(join(elements), vectors.type.lanes)
 
 

@@ -49,3 +49,9 @@ class Layout(NamedTuple):
     @staticmethod
     def of(operand: Operand, fixed: bool) -> "Layout":
         return Layout(operand.dtype, late(operand.row_stride, fixed), late(operand.column_stride, fixed))
+
+    @staticmethod
+    def by_kind(operand: Operand, fixed: bool) -> "Layout":
+        """Even where strides are not fixed, contiguous and broadcast rows get code of their own."""
+        kind_known = fixed or operand.column_stride in (0, operand.dtype.itemsize)
+        return Layout(operand.dtype, late(operand.row_stride, fixed), late(operand.column_stride, kind_known))

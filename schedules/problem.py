@@ -3,8 +3,9 @@
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
+from ..codegen.formulas import Formula
 from ..core.dtypes import DType, parts
 
 
@@ -80,7 +81,12 @@ class Product:
     c: Operand
     axes: tuple[Axis, ...]
     fixed: Fixed
-    order: tuple[int, ...] = (0, 1, 2)  # which of the node's operands A, B and C are
+    # The epilogue's first input is the product, and its others are the extras.
+    epilogue: Formula | None = None
+    extras: tuple[Operand, ...] = ()
+    # Whether B is one constant matrix, and if so whether anything but products reads it.
+    weights: Literal["no", "own", "shared"] = "no"
+    swapped: bool = False  # A and B are the node's second and first operands
 
     @property
     def batch(self) -> int:
@@ -89,6 +95,11 @@ class Product:
     @property
     def dtype(self) -> DType:
         return self.c.dtype
+
+    @property
+    def order(self) -> tuple[int, ...]:
+        """Which of the job's tensors A, B, C and the extras are."""
+        return (int(self.swapped), int(not self.swapped), *range(2, 3 + len(self.extras)))
 
     @property
     def b_fixed(self) -> bool:
@@ -119,11 +130,18 @@ class Product:
 
     def transposed(self) -> "Product":
         """The same job as C' = B' A'."""
-        axes = tuple(Axis(extent, (b, a, c)) for extent, (a, b, c) in self.axes)
-        first, second, result = self.order
-        operands = self.b.T, self.a.T, self.c.T
-        fixed = self.fixed._replace(m=self.fixed.n, n=self.fixed.m)
-        return Product(self.n, self.m, self.k, *operands, axes, fixed, (second, first, result))
+        return replace(
+            self,
+            m=self.n,
+            n=self.m,
+            a=self.b.T,
+            b=self.a.T,
+            c=self.c.T,
+            extras=tuple(extra.T for extra in self.extras),
+            axes=tuple(Axis(extent, (b, a, *rest)) for extent, (a, b, *rest) in self.axes),
+            fixed=self.fixed._replace(m=self.fixed.n, n=self.fixed.m),
+            swapped=not self.swapped,
+        )
 
     def oriented(self) -> "Product":
         """This or its transpose, whichever has rows of C that suit vectors."""
@@ -136,21 +154,69 @@ class Product:
 
     def folded(self) -> "Product":
         """The same job as fewer, taller products, where items share B and their rows follow on."""
-        *outer, (extent, (a_step, b_step, c_step)) = self.axes
-        follows = (a_step, c_step) == (self.m * self.a.row_stride, self.m * self.c.row_stride)
-        if extent < 2 or b_step or not (follows or self.m == 1):
+        *outer, (extent, (a_step, b_step, *steps)) = self.axes
+        pairs = list(zip((self.a, self.c, *self.extras), (a_step, *steps), strict=True))
+        follows = self.m == 1 or all(step == self.m * operand.row_stride for operand, step in pairs)
+        if extent < 2 or b_step or not follows or not self.m:
             return self
-        a, c = self.a._replace(row_stride=a_step // self.m), self.c._replace(row_stride=c_step // self.m)
-        fixed = self.fixed._replace(m=self.fixed.m and self.fixed.batch)
-        return replace(self, m=self.m * extent, a=a, c=c, axes=merged(outer, 3), fixed=fixed)
+        a, c, *extras = (operand._replace(row_stride=step // self.m) for operand, step in pairs)
+        fixed, axes = self.fixed._replace(m=self.fixed.m and self.fixed.batch), merged(outer, len(pairs) + 1)
+        return replace(self, m=self.m * extent, a=a, c=c, extras=tuple(extras), axes=axes, fixed=fixed)
+
+
+# In the problems below, the result is the last of the operands.
+@dataclass(frozen=True)
+class Pointwise:
+    formula: Formula
+    rows: int
+    columns: int
+    operands: tuple[Operand, ...]
+    axes: tuple[Axis, ...]
+    exact: bool = False  # all but the batch is to be built in
 
 
 @dataclass(frozen=True)
-class Copy:
-    """A stack of matrices written out in another layout."""
+class Lines:
+    """An op along one axis, between two formulas. The first input of `after` is the op's result."""
+
+    kind: str  # the op, or the kind of reduction
+    setting: str | float  # softmax's blanks, or a norm's epsilon
+    before: Formula
+    after: Formula
+    along: bool  # lines are the matrices' rows, not their columns
+    length: int
+    length_fixed: bool
+    lines: int
+    operands: tuple[Operand, ...]
+    axes: tuple[Axis, ...]
+
+
+@dataclass(frozen=True)
+class Gather:
+    """The operands are the data, the indices and the result. For a check of bounds, indices alone."""
 
     rows: int
     columns: int
-    source: Operand
-    target: Operand
+    operands: tuple[Operand, ...]
     axes: tuple[Axis, ...]
+    indexed: tuple[tuple[int, int], ...]  # the size and stride of each axis that is indexed
+
+
+@dataclass(frozen=True)
+class Attention:
+    """The operands are q, k, v, the masks and the result. All but the masks have contiguous rows."""
+
+    queries: int
+    keys: int
+    depth: int
+    value_depth: int
+    operands: tuple[Operand, ...]
+    axes: tuple[Axis, ...]
+    scale: float
+    causal: bool
+    hidden: float
+    blanks: str
+
+    @property
+    def dtype(self) -> DType:
+        return self.operands[-1].dtype

@@ -53,6 +53,17 @@ def general(vectors: Vectors, m: int, n: int, m_fixed: bool, n_fixed: bool, flat
     return Tiling(rows, (Run(nr, late(ceil_div(n, nr) - narrow)), Run(nr // 2, late(narrow))))
 
 
+def in_strips(vectors: Vectors, m: int, n: int, depth: int, m_fixed: bool, flat: bool) -> Tiling:
+    """Tiles as wide as the strips of a prepacked B, which serve every m."""
+    rows, columns = general(vectors, m, n, False, True, flat)
+    across = ceil_div(columns[0].size, vectors.width)
+    heights = [run.size for run in rows]
+    if not flat:
+        best = min(heights, key=lambda height: _tile_cycles(vectors, height, across, depth, 0) / height)
+        heights = heights[heights.index(best) :]
+    return Tiling(_balanced(m, ceil_div(m, heights[0])) if m_fixed else ladder(m, heights, False), columns)
+
+
 @functools.lru_cache(maxsize=1024)
 def fitted(vectors: Vectors, m: int, n: int, depth: int, b_cycles: float) -> Tiling:
     """The tiles that cover one exact shape in the fewest estimated cycles.

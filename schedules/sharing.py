@@ -14,6 +14,8 @@ PLENTY = 16  # tasks for each thread, at which cutting items further gains nothi
 def cycles(product: Product, cpu: CPU) -> float:
     """A rough cost on one core: the arithmetic, or the traffic from a near cache."""
     arithmetic = product.multiply_adds / (Vectors.widest(cpu, product.dtype).type.lanes * PORTS)
+    if product.epilogue:
+        arithmetic += product.epilogue.cycles * product.m * product.n * product.dtype.itemsize / cpu.vector_bytes
     return product.batch * (4 + max(arithmetic, product.item_bytes / 24))
 
 

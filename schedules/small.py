@@ -10,6 +10,7 @@ from ..codegen.vectors import Vectors
 from ..core.cpus import CPU
 from .matrix import Matrix, load_row, load_transposing, store_row
 from .numbers import Layout
+from .pointwise import Fused
 from .problem import Product
 from .sharing import cycles
 from .tile import multiply_step, pieces, zeros
@@ -27,16 +28,27 @@ def rejects(product: Product, cpu: CPU) -> str | None:
         return "the matrices' sizes are not fixed"
     if product.converts:
         return "the operands need converting"
+    if not rounds_alike(product):
+        return "its complex sums would round differently from the any-size kernel's"
     product = product.oriented()
     vectors = Vectors.widest(cpu, product.dtype)
     steps = product.m * product.k * len(pieces(product.n, vectors.width)) * vectors.parts
+    if product.epilogue:
+        steps += int(product.m * len(pieces(product.n, vectors.width)) * product.epilogue.cycles)
     return f"{steps} vector operations are too many to unroll" if steps > MAX_STEPS else None
+
+
+def rounds_alike(product: Product) -> bool:
+    """Whether an item taken by itself gives the bits that it does in its batch, which may be folded."""
+    return product.dtype.kind != "c" or product.oriented().swapped == product.arranged().swapped
 
 
 def launch(product: Product, cpu: CPU, threads: int) -> Launch:
     product = product.oriented()
-    layouts = (Layout.of(operand, fixed=True) for operand in (product.a, product.b, product.c))
-    kernel = Small(product.m, product.n, product.k, *layouts)
+    a, b, c = (Layout.of(operand, fixed=True) for operand in (product.a, product.b, product.c))
+    extras = [extra._replace(fixed=True) for extra in product.extras]
+    epilogue = product.epilogue and Fused.of(product.epilogue, extras, fixed=True)
+    kernel = Small(product.m, product.n, product.k, a, b, c, epilogue)
     return Launch(kernel, product.order, batch_arguments(product.axes), product.batch, cycles(product, cpu))
 
 
@@ -48,16 +60,19 @@ class Small(Kernel):
     a: Layout
     b: Layout
     c: Layout
+    epilogue: Fused | None
 
     def summary(self) -> str:
         return f"unrolled for {self.m}x{self.n}x{self.k}"
 
     def emit(self, f: Function, frame: Frame) -> None:
-        vectors = Vectors.widest(f.cpu, self.c.dtype).narrowed(self.n)
-        for a, b, c in Worklist(f, frame, frame.arguments, 3).items():
-            self._multiply(f, vectors, Matrix(a, *self.a), Matrix(b, *self.b), Matrix(c, *self.c))
+        operands = 3 + (len(self.epilogue.layouts) if self.epilogue else 0)
+        for addresses in Worklist(f, frame, frame.arguments, operands).items():
+            self.emit_item(f, addresses, frame.scratch)
 
-    def _multiply(self, f: Function, vectors: Vectors, a: Matrix, b: Matrix, c: Matrix) -> None:
+    def emit_item(self, f: Function, addresses: list[Value], scratch: Value) -> None:
+        vectors = Vectors.widest(f.cpu, self.c.dtype).narrowed(self.n)
+        a, b, c = Matrix(addresses[0], *self.a), Matrix(addresses[1], *self.b), Matrix(addresses[2], *self.c)
         columns = pieces(self.n, vectors.width)
         b_rows = list(
             zip(*(self._load(vectors, b.at(0, start), count) for start, count in columns), strict=True)
@@ -67,6 +82,8 @@ class Small(Kernel):
             for step, b_row in enumerate(b_rows):
                 tile = multiply_step(vectors, tile, partial(a.at(row, step).broadcast, vectors), b_row)
             for (start, count), vector in zip(columns, tile[0], strict=True):
+                if self.epilogue:
+                    vector = self.epilogue.bind(addresses[3:]).at(row, start).compute(vectors, count, vector)
                 store_row(vectors, c.at(row, start), vector, count)
 
     def _load(self, vectors: Vectors, b: Matrix, columns: int) -> list[Value]:

@@ -5,6 +5,7 @@ from typing import NamedTuple, TypeAlias
 
 from ..codegen.builder import Function, Variable
 from ..codegen.kernel import CACHE_LINE
+from ..codegen.maths import fma
 from ..codegen.values import Index, Value, maximum, minimum
 from ..codegen.vectors import Vectors
 from .matrix import Matrix
@@ -72,7 +73,7 @@ def multiply_step(
         updated = []
         for row, totals in enumerate(tile):
             factor = left(row, part)
-            updated.append([vectors.multiply_add(factor, *pair) for pair in zip(turned, totals, strict=True)])
+            updated.append([fma(factor, *pair) for pair in zip(turned, totals, strict=True)])
         tile = updated
     return tile
 
@@ -95,6 +96,23 @@ class Accumulators:
             for variable, vector in zip(variables, row, strict=True):
                 variable.set(vector)
 
+    def change(self, function: Callable[[int, int, Value], Value]) -> None:
+        """Replaces each vector by `function(row, position, vector)`."""
+        self.set([[function(i, j, vector) for j, vector in enumerate(row)] for i, row in enumerate(self.get())])
+
+    def store(self, vectors: Vectors, target: Matrix, columns: Sequence[tuple[int, int]]) -> None:
+        """`columns` holds the start and element count of each vector in a row."""
+        for row, totals in enumerate(self.get()):
+            for (column, count), total in zip(columns, totals, strict=True):
+                vectors.store(target.element(row, column), total, count)
+
+
+class Stream(NamedTuple):
+    """Memory that the inner loop prefetches as it goes."""
+
+    start: Value
+    step_bytes: Index  # for each step of the sum
+
 
 def multiply_panels(
     f: Function,
@@ -105,9 +123,13 @@ def multiply_panels(
     loads: Sequence[tuple[int, int]],
     depth: Index,
     unroll: int,
-    ahead: Index,
+    ahead: Index = 0,
+    stream: Stream | None = None,
 ) -> Accumulators:
-    """The inner loop: `height` rows of A times the vectors of B that start at and span `loads`."""
+    """The inner loop: `height` rows of A times the vectors of B that start at and span `loads`.
+
+    It prefetches each row of B `ahead` bytes on, if that is not 0.
+    """
     assert isinstance(a.column_stride, int)
     totals, step_bytes = Accumulators(f, zeros(f, vectors, height, len(loads))), a.column_stride
     # Left to itself, LLVM recomputes these addresses in every pass. One offset serves all the rows.
@@ -116,7 +138,13 @@ def multiply_panels(
         rows = [address.opaque() for address in rows]
     offset, cursor = f.variable(0), f.variable(b.address)
 
+    fetched = stream and f.variable(stream.start)
+
     def advance(steps: int) -> None:
+        if stream and fetched:
+            for line in range(-(-steps // 2)):
+                (fetched.get() + line * CACHE_LINE).prefetch()
+            fetched.set((fetched.get() + steps * stream.step_bytes).opaque())
         tile, here = totals.get(), b._replace(address=cursor.get())
         starts = [address + offset.get() for address in rows]
         for step in range(steps):

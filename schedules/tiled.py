@@ -16,16 +16,21 @@ from typing import NamedTuple
 
 from ..codegen.builder import Function
 from ..codegen.kernel import CACHE_LINE, Frame, Kernel
-from ..codegen.values import Index, Value, equal, minimum, select
+from ..codegen.values import Index, Value, equal, maximum, minimum, select
 from ..codegen.vectors import Vectors
-from .matrix import Matrix, either, pack, write
+from . import pointwise
+from .matrix import Matrix, either, load_row, pack, write
 from .numbers import Layout, assemble
-from .tile import Accumulators, Run, Span, each_tile, even_depth, multiply_panels, pieces, position, share
+from .pointwise import Expression, Fused
+from .tile import Accumulators, Run, Span, Stream, each_tile, even_depth, multiply_panels, pieces, position, share
 from .worklist import Blocks, Worklist
 
 SWEEP_ROWS = (
     8  # of a row-major B are packed across all strips at once: few streams to read, long runs to write
 )
+
+
+SHORT_EPILOGUE = 4  # cycles for each vector
 
 
 class Scratch(NamedTuple):
@@ -43,6 +48,7 @@ class Prefetching(NamedTuple):
     next_b_bytes: Index  # of the next item's B, by each tile
     c: bool  # each tile's part of C, as the tile starts
     b_ahead: Index  # a streamed B, so many bytes ahead, by the inner loop
+    next_block: bool = False  # of a prepacked B, by the inner loop
 
 
 class Schedule(NamedTuple):
@@ -64,6 +70,8 @@ class Schedule(NamedTuple):
     pack_b: Index
     scratch: Scratch
     prefetching: Prefetching
+    epilogue: Fused | None
+    prepacked: int  # if not 0, B is already in strips of so many columns, each with all of k
 
 
 @dataclass(frozen=True)
@@ -79,63 +87,89 @@ class Tiled(Kernel):
 
     def emit(self, f: Function, frame: Frame) -> None:
         schedule, arguments = assemble(self.schedule, frame.arguments)
-        work = Worklist(f, frame, arguments, 3)
+        work = Worklist(f, frame, arguments, 3 + (len(schedule.epilogue.layouts) if schedule.epilogue else 0))
         for addresses, row_block, column_block in work.tasks(schedule.blocks):
             Task(f, schedule, frame.scratch, addresses, work.steps[1]).emit(row_block, column_block)
 
+    def emit_item(self, f: Function, addresses: list[Value], scratch: Value) -> None:
+        schedule = self.schedule._replace(prefetching=Prefetching(0, False, 0))
+        Task(f, schedule, scratch, addresses, 0).emit(0, 0)
+
 
 class Task:
-    def __init__(
-        self, f: Function, schedule: Schedule, scratch: Value, addresses: list[Value], b_step: Value
-    ) -> None:
-        self.f, self.s, self.scratch, self.dtype = f, schedule, scratch, schedule.c.dtype
-        self.a, self.b, self.c = (
-            Matrix(address, *layout)
-            for address, layout in zip(addresses, (schedule.a, schedule.b, schedule.c), strict=True)
-        )
-        self.vectors = Vectors(f.cpu, self.dtype, schedule.width)
-        self.ragged = isinstance(schedule.n, Value)
+    def __init__(self, f: Function, s: Schedule, scratch: Value, addresses: list[Value], b_step: Index) -> None:
+        self.f, self.s, self.scratch, self.dtype = f, s, scratch, s.c.dtype
+        self.a, self.b, self.c = Matrix(addresses[0], *s.a), Matrix(addresses[1], *s.b), Matrix(addresses[2], *s.c)
+        self.vectors = Vectors(f.cpu, self.dtype, s.width)
+        self.ragged = isinstance(s.n, Value)
         self.next_b = f.variable(self.b.address + b_step)
+        self.epilogue = s.epilogue and s.epilogue.bind(addresses[3:])
+        # A short epilogue runs on the tile in registers. A long one runs on each row of tiles while that is
+        # in L1, so that its code is not repeated for every vector of every shape of tile.
+        whole_tiles = self.c.by_rows is True and not self.ragged and s.scratch.c_panel is None
+        self.in_registers = bool(self.epilogue and whole_tiles and self.epilogue.formula.cycles <= SHORT_EPILOGUE)
 
     def emit(self, row_block: Index, column_block: Index) -> None:
         f, s = self.f, self.s
-        row_tiles, strips = (
-            share(s.rows, row_block, s.blocks.rows),
-            share(s.columns, column_block, s.blocks.columns),
-        )
+        row_tiles = share(s.rows, row_block, s.blocks.rows)
+        strips = share(s.columns, column_block, s.blocks.columns)
         left, sums = position(s.columns, strips[0]), self.c
         if s.scratch.c_panel is not None:
-            sums = Matrix.dense(self.scratch + s.scratch.c_panel, self.dtype, s.scratch.c_stride).at(
-                0, 0 - left
-            )
+            sums = Matrix.dense(self.scratch + s.scratch.c_panel, self.dtype, s.scratch.c_stride)
+            sums = sums.at(0, 0 - left)
         for start in f.range(0, s.k, s.kc):
-            depth, b = even_depth(s.k, s.kc, start), self.b.at(start, 0)
+            depth = even_depth(s.k, s.kc, start)
             for panel in _batches(f, row_tiles, s.panel_tiles):
                 a = self._pack_a(self.a.at(0, start), depth, *panel)
                 for group in _batches(f, strips, s.group_strips):
                     # A task's only group is still packed from the panel before.
-                    kept = s.panel_tiles is not None and (panel[0] > row_tiles[0]) & equal(
-                        group[1] - group[0], strips[1] - strips[0]
-                    )
-                    for _ in f.when(equal(kept, 0)):
-                        self._pack_b(b, depth, *group)
-                    self._tiles(a, b, sums, panel, group, depth, add=start)
+                    only = equal(group[1] - group[0], strips[1] - strips[0])
+                    for _ in f.when(s.panel_tiles is None or equal((panel[0] > row_tiles[0]) & only, 0)):
+                        self._pack_b(self.b.at(start, 0), depth, *group)
+                    self._tiles(a, sums, panel, group, start, depth)
         if s.scratch.c_panel is not None:
-            columns = minimum(position(s.columns, strips[1]), s.n) - left
-            write(f, self.vectors, sums.at(0, left), self.c.at(0, left), s.m, columns, 0)
+            write(f, self.vectors, sums.at(0, left), self.c.at(0, left), s.m, self._columns(strips), 0)
+            self._apply_epilogue(0, s.m, strips)
 
-    def _tiles(
-        self, a: Matrix, b: Matrix, sums: Matrix, panel: Span, group: Span, depth: Index, add: Index
-    ) -> None:
+    def _columns(self, strips: Span) -> Index:
+        return minimum(position(self.s.columns, strips[1]), self.s.n) - position(self.s.columns, strips[0])
+
+    def _tiles(self, a: Matrix, sums: Matrix, panel: Span, group: Span, start: Index, depth: Index) -> None:
         f, s = self.f, self.s
-        for _, row, height in each_tile(f, s.rows, *panel):
+        last = start + depth >= s.k
+        for tile, row, height in each_tile(f, s.rows, *panel):
             for strip, column, size in each_tile(f, s.columns, *group):
                 width, c = self._width(column, size), sums.at(row, column)
-                packed = (s.pack_b > 0) | (width < size)
-                strip_of_b = either(packed, self._strip(strip - group[0], size), b.at(0, column))
                 self._prefetch(c, height, size)
-                totals = self._multiply(a.at(row, 0), strip_of_b, height, size, depth)
-                self._store(totals, c, size, width if s.scratch.c_panel is None else size, add)
+                b = self._b_strip(start, column, strip - group[0], size, width)
+                stream = self._next_block(b, tile - panel[0], panel, group, depth, last)
+                totals = self._multiply(a.at(row, 0), b, height, size, depth, stream)
+                finish = self.epilogue.at(row, column) if self.epilogue and self.in_registers else None
+                self._store(totals, c, size, width if s.scratch.c_panel is None else size, start, finish, last)
+            for _ in f.when(last if s.scratch.c_panel is None and not self.in_registers else False):
+                self._apply_epilogue(row, f.value(height), group)
+
+    def _apply_epilogue(self, row: Index, height: Index, strips: Span) -> None:
+        if self.epilogue:
+            left = position(self.s.columns, strips[0])
+            c = self.c.at(row, left)
+            self.f.call_shared(pointwise.apply, self.epilogue.at(row, left).after(c), c, height, self._columns(strips))
+
+    def _b_strip(self, start: Index, column: Index, index: Index, size: int, width: Index) -> Matrix:
+        s = self.s
+        if s.prepacked:
+            strips = Matrix.dense(self.b.address, self.dtype, s.prepacked * self.dtype.itemsize)
+            return strips.at(start, column * s.k)
+        return either((s.pack_b > 0) | (width < size), self._strip(index, size), self.b.at(start, column))
+
+    def _next_block(self, b: Matrix, turn: Index, panel: Span, group: Span, depth: Index, last: Index) -> Stream | None:
+        """Weights come from far away. Each row of tiles fetches its share of the strip that is used next."""
+        s = self.s
+        if not s.prefetching.next_block:
+            return None
+        onwards = select(last, (group[1] - group[0] - 1) * s.k + depth, depth)
+        step_bytes = b.row_stride // maximum(panel[1] - panel[0], 2) + 1
+        return Stream(b.element(onwards, 0) + turn * depth * step_bytes, step_bytes)
 
     def _width(self, column: Index, size: int) -> Index:
         return minimum(size, self.s.n - column) if self.ragged else size
@@ -151,17 +185,10 @@ class Task:
         for _ in f.when(s.pack_b > 0):
             for row in f.range(0, depth, sweep):
                 rows = even_depth(depth, sweep, row) if sweep is not depth else depth
-                for strip, column, size in each_tile(
-                    f, s.columns[: 1 if self.ragged else None], first, whole
-                ):
-                    pack(
-                        f,
-                        self.vectors,
-                        b.at(row, column),
-                        self._strip(strip - first, size).at(row, 0),
-                        rows,
-                        size,
-                    )
+                runs = s.columns[:1] if self.ragged else s.columns
+                for strip, column, size in each_tile(f, runs, first, whole):
+                    target = self._strip(strip - first, size).at(row, 0)
+                    pack(f, self.vectors, b.at(row, column), target, rows, size)
         if self.ragged:  # a last strip that is cut short is always packed, so that tiles load whole vectors
             for strip, column, size in each_tile(f, s.columns, whole, last):
                 target = self._strip(strip - first, size)
@@ -174,10 +201,8 @@ class Task:
     def _pack_a(self, a: Matrix, depth: Index, first: Index, last: Index) -> Matrix:
         """Gives the matrix to read in place of A, with its rows numbered as A's are."""
         s = self.s
-        panel, top = (
-            Matrix.dense(self.scratch + s.scratch.a_panel, self.dtype, s.scratch.a_stride),
-            position(s.rows, first),
-        )
+        panel = Matrix.dense(self.scratch + s.scratch.a_panel, self.dtype, s.scratch.a_stride)
+        top = position(s.rows, first)
         for _ in self.f.when(s.pack_a > 0):
             self._pack_shared(a.at(top, 0), panel, position(s.rows, last) - top, depth)
         return either(s.pack_a > 0, panel.at(0 - top, 0), a)
@@ -194,42 +219,34 @@ class Task:
             (start + offset).prefetch()
         self.next_b.set(start + s.prefetching.next_b_bytes)
 
-    def _multiply(self, a: Matrix, b: Matrix, height: int, size: int, depth: Index) -> Accumulators:
-        s = self.s
-        # Packed strips are padded, which spares the last vector a mask.
-        loads = [(column, s.width if s.pack_b is True else count) for column, count in pieces(size, s.width)]
+    def _multiply(
+        self, a: Matrix, b: Matrix, height: int, size: int, depth: Index, stream: Stream | None
+    ) -> Accumulators:
+        s, loads = self.s, pieces(size, self.s.width)
+        if s.prepacked:  # a flat tile spans several strips
+            loads = [(column % s.prepacked + (column - column % s.prepacked) * int(s.k), s.width) for column, _ in loads]
+        elif s.pack_b is True:  # strips are padded, which spares the last vector a mask
+            loads = [(column, s.width) for column, _ in loads]
         # Unrolling the tiles at the edges would cost more in compiling than it saves.
-        common = size == s.columns[0].size and (
-            height == s.rows[0].size or (isinstance(s.m, int) and s.m < 64)
-        )
-        unroll = s.unroll if common else min(s.unroll, 2)
-        return multiply_panels(
-            self.f, self.vectors, a, b, height, loads, depth, unroll, s.prefetching.b_ahead
-        )
+        tall = height == s.rows[0].size or (isinstance(s.m, int) and s.m < 64) or (s.prepacked and height > 2)
+        unroll = s.unroll if tall and size == s.columns[0].size else min(s.unroll, 2)
+        return multiply_panels(self.f, self.vectors, a, b, height, loads, depth, unroll, s.prefetching.b_ahead, stream)
 
-    def _store(self, totals: Accumulators, c: Matrix, size: int, width: Index, add: Index) -> None:
+    def _store(
+        self, totals: Accumulators, c: Matrix, size: int, width: Index, add: Index, finish: Expression | None, last: Index
+    ) -> None:
         f, vectors, columns = self.f, self.vectors, pieces(size, self.s.width)
         height, row_bytes = len(totals.get()), len(columns) * vectors.width * self.dtype.itemsize
         # A tile that C cannot take as it stands goes through a buffer.
         detour = select(c.by_rows, width, 0) < size
         buffer = Matrix.dense(f.stack(height * row_bytes), self.dtype, row_bytes)
         target = either(detour, buffer, c)
-        places = [
-            [(target.element(row, column), count) for column, count in columns] for row in range(height)
-        ]
         for _ in f.when(select(detour, 0, add) > 0):
-            totals.set(
-                [
-                    [
-                        vectors.load(address, self.dtype, count) + total
-                        for (address, count), total in zip(*row, strict=True)
-                    ]
-                    for row in zip(places, totals.get(), strict=True)
-                ]
-            )
-        for row in zip(places, totals.get(), strict=True):
-            for (address, count), total in zip(*row, strict=True):
-                vectors.store(address, total, count)
+            totals.change(lambda i, j, total: load_row(vectors, target.at(i, columns[j][0]), columns[j][1]) + total)
+        if finish:
+            for _ in f.when(last):
+                totals.change(lambda i, j, total: finish.at(i, columns[j][0]).compute(vectors, columns[j][1], total))
+        totals.store(vectors, target, columns)
         for _ in f.when(detour):
             source = buffer._replace(row_stride=f.value(row_bytes))
             f.call_shared(write, vectors, source, c, f.value(height), f.value(width), add)

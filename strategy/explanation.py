@@ -1,9 +1,12 @@
 """What was chosen for each node, and why."""
 
+from collections import Counter
 from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
 from ..graph.ir import display
+
+MOST_IN_FULL = 4
 
 
 @dataclass(frozen=True)
@@ -21,6 +24,7 @@ class Decision:
     signature: str
     chosen: str
     candidates: list[Candidate]
+    fused: list[str]  # the other ops that run in the same kernel
 
 
 @dataclass(frozen=True, repr=False)
@@ -34,16 +38,32 @@ class Explanation:
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
 
-    def __str__(self) -> str:
-        width = max((len(candidate.name) for node in self.nodes for candidate in node.candidates), default=0)
-        lines = []
+    def text(self, full: bool = False) -> str:
+        """Nodes that are alike are listed once. In a large graph only `full` lists the candidates that lost."""
+        groups: dict[object, list[Decision]] = {}
         for node in self.nodes:
-            lines.append(f"{display(node.name)}  {node.op}  {node.signature}")
-            lines += [
-                f"  {'*' if row.status == 'chosen' else ' '} {row.name:{width}}  {row.priority:2}  "
-                f"{row.status:9}  {row.reason}"
-                for row in node.candidates
-            ]
-        return "\n".join([*lines, *map(display, self.notes)])
+            groups.setdefault((node.op, node.signature, *node.fused, *node.candidates), []).append(node)
+        brief = not full and len(groups) > MOST_IN_FULL
+        shown = [(group, group[0].candidates[: 1 if brief else None]) for group in groups.values()]
+        width = max((len(row.name) for _, rows in shown for row in rows), default=0)
+        lines = []
+        for (node, *others), rows in shown:
+            name = display(node.name) + (f" and {len(others)} more" if others else "")
+            head = f"{name}  {node.op}  {node.signature}" + (f"  fused: {_counted(node.fused)}" if node.fused else "")
+            lines.append(head)
+            if brief and len(node.candidates) == 1:  # there was no choice to explain
+                continue
+            for row in rows:
+                mark = "*" if row.status == "chosen" else " "
+                lines.append(f"  {mark} {row.name:{width}}  {row.priority:2}  {row.status:9}  {row.reason}")
+        hint = ["text(full=True), or --full on the command line, lists every candidate."] * brief
+        return "\n".join([*lines, *map(display, self.notes), *hint])
+
+    def __str__(self) -> str:
+        return self.text()
 
     __repr__ = __str__
+
+
+def _counted(ops: list[str]) -> str:
+    return ", ".join(op if count == 1 else f"{op} x{count}" for op, count in Counter(ops).items())

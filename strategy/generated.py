@@ -1,45 +1,43 @@
 """The rows for generated kernels. Among equal priorities, the earlier row wins."""
 
 from collections.abc import Callable
+from typing import Any
 
 from ..codegen.kernel import Launch
 from ..core.cpus import CPU
 from ..core.target import Target
-from ..schedules import blocking, copying, rows, small
-from ..schedules.problem import Product
+from ..schedules import attention, blocking, chain, gather, lines, pointwise, rows, small
 from .row import GENERAL, SPECIALISED, Row
 
 
-def _product_row(
-    variant: str,
+def _row(
+    name: str,
     priority: int,
-    rejects: Callable[[Product, CPU], str | None],
-    launch: Callable[[Product, CPU, int], Launch],
+    launch: Callable[[Any, CPU, int], Launch],
+    rejects: Callable[[Any, CPU], str | None] = lambda *_: None,
 ) -> Row:
-    def summary(product: Product, target: Target) -> str:
-        if not product.multiply_adds * product.batch:
-            return "nothing to multiply"
-        return f"{launch(product, target.cpu, 1).kernel.summary()}, {target.cpu.vector_bytes * 8}-bit vectors"
+    def summary(problem: Any, target: Target) -> str:
+        return f"{launch(problem, target.cpu, 1).kernel.summary()}, {target.cpu.vector_bytes * 8}-bit vectors"
 
     return Row(
-        f"batch_matmul.llvm.{variant}",
+        name,
         priority,
-        lambda product, target: rejects(product, target.cpu),
+        lambda problem, target: rejects(problem, target.cpu),
         summary,
-        lambda product, target, threads: launch(product, target.cpu, threads),
+        lambda problem, target, threads: launch(problem, target.cpu, threads),
     )
 
 
 ROWS = (
-    _product_row("rows", SPECIALISED, rows.rejects, rows.launch),
-    _product_row("small", SPECIALISED, small.rejects, small.launch),
-    _product_row("direct", SPECIALISED, blocking.rejects_direct, blocking.direct),
-    _product_row("blocked", GENERAL, lambda *_: None, blocking.blocked),
-    Row(
-        "copy.llvm",
-        GENERAL,
-        lambda *_: None,
-        lambda *_: "strided copy",
-        lambda copy, *_: copying.launch(copy),
-    ),
+    _row("batch_matmul.llvm.packed", SPECIALISED, blocking.prepacked, blocking.rejects_prepacked),
+    _row("batch_matmul.llvm.rows", SPECIALISED, rows.launch, rows.rejects),
+    _row("batch_matmul.llvm.small", SPECIALISED, small.launch, small.rejects),
+    _row("batch_matmul.llvm.direct", SPECIALISED, blocking.direct, blocking.rejects_direct),
+    _row("batch_matmul.llvm.blocked", GENERAL, blocking.blocked),
+    _row("attention.llvm.single", SPECIALISED, attention.single, attention.rejects_single),
+    _row("attention.llvm.strips", GENERAL, attention.strips),
+    *(_row(f"{op}.llvm", GENERAL, pointwise.launch) for op in ("pointwise", "copy")),
+    *(_row(f"{op}.llvm", GENERAL, lines.launch) for op in ("reduce", "cumsum", "softmax", "layer_norm", "rms_norm")),
+    *(_row(f"{op}.llvm", GENERAL, gather.launch) for op in ("gather", "bounds")),
+    _row("chain.llvm", GENERAL, chain.launch),
 )

@@ -17,7 +17,7 @@ class InPython:
 
 @dataclass(frozen=True, eq=False)
 class Row:
-    """Its functions take the op's problem: a `Product` for `batch_matmul`, a `Copy` for `copy`."""
+    """Its functions take the op's problem: one of those in `schedules.problem`."""
 
     name: str  # op.provider[.variant]
     priority: int

@@ -1,29 +1,46 @@
 """Chooses a row for a node, and says why each of the others lost."""
 
+import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from ..codegen.kernel import Launch
 from ..core.errors import SelectionError
 from ..core.target import LIBRARIES, Target
 from .explanation import Candidate
-from .row import Row
+from .row import InPython, Row
 
 
-def ranked(table: Sequence[Row], op: str, target: Target) -> list[Row]:
-    """The op's rows, best first: by priority, then by the order of `-libs`, then by the table's."""
-    libs = target.libs
-    rows = [row for row in table if row.op == op and row.kind == target.kind]
-    return sorted(rows, key=lambda row: (-row.priority, (*libs, row.provider).index(row.provider)))
+@functools.lru_cache(maxsize=64)
+def ranked(table: tuple[Row, ...], target: Target) -> dict[str, list[Row]]:
+    """Each op's rows, best first: by priority, then by the order of `-libs`, then by the table's."""
+    libs, rows = target.libs, dict[str, list[Row]]()
+    for row in sorted(table, key=lambda row: (-row.priority, (*libs, row.provider).index(row.provider))):
+        if row.kind == target.kind:
+            rows.setdefault(row.op, []).append(row)
+    return rows
 
 
 class Contest:
-    """The rows that compete for one node, as `ranked` gives them, and the one that wins."""
+    """The rows that compete for a problem, as `ranked` gives them, and the one that wins.
+
+    Nodes with equal problems share one. `node` is the first of them, for errors.
+    """
 
     def __init__(
         self, node: str, problem: Any, rows: Sequence[Row], target: Target, forced: Row | None
     ) -> None:
         self.node, self.problem, self.rows, self.target, self.forced = node, problem, rows, target, forced
         self.winner = self._first_willing()
+        self._launches: dict[int, Launch] = {}
+
+    def launch(self, threads: int) -> Launch | None:
+        """The winner's, or None if that is written in Python."""
+        if isinstance(self.winner.runs, InPython):
+            return None
+        if threads not in self._launches:
+            self._launches[threads] = self.winner.runs(self.problem, self.target, threads)
+        return self._launches[threads]
 
     def _first_willing(self) -> Row:
         for row in [self.forced] if self.forced else self.rows:
@@ -34,10 +51,10 @@ class Contest:
                 raise SelectionError(f"{row.name} was forced for {self.node!r} and cannot serve it: {reason}")
         raise SelectionError(f"no implementation can serve {self.node!r} on {self.target}")
 
-    def candidates(self) -> Iterator[Candidate]:
+    def candidates(self, empty: bool) -> Iterator[Candidate]:
         """The winner, then those that it outranked, then those that refused."""
         winner = self.winner
-        summary = winner.summary(self.problem, self.target)
+        summary = "nothing to compute" if empty else winner.summary(self.problem, self.target)
         yield Candidate(
             winner.name, winner.priority, "chosen", f"forced; {summary}" if self.forced else summary
         )

@@ -1,0 +1,200 @@
+"""Elementary functions on vectors of float32 or float64.
+
+Each is a range reduction and a polynomial, whose coefficients are worked out here from the function
+itself. Error bounds are in units of the type's epsilon; `tests/test_maths.py` holds them.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from .values import PTR, WORD, Type, Value, choose
+
+LN2 = math.log(2)
+# Code refers to no outside symbol, which could abort the loader. It fills in a table of these instead.
+LIBM_TABLE = "libm"
+_LIBM_NAMES = "sin cos tan asin acos atan sinh cosh asinh acosh atanh expm1 log1p pow fmod floor ceil rint trunc"
+LIBM = [name + suffix for name in _LIBM_NAMES.split() for suffix in ("", "f")]
+
+
+class Format(NamedTuple):
+    mantissa: int  # bits
+    bias: int
+    ln2: tuple[float, float]  # in two parts, the first short enough to multiply exactly
+    exp_terms: int
+    log_terms: int
+    erfc_terms: int
+    erfc_limit: float  # from here on, erfc is below a quarter of epsilon
+
+
+_FORMATS = {
+    "float": Format(23, 127, (355 / 512, LN2 - 355 / 512), 5, 4, 9, 4.0),
+    "double": Format(52, 1023, (2977044471 / 2**32, 1.9082149292705877e-10), 12, 10, 27, 6.0),
+}
+
+
+def _format(x: Value) -> Format:
+    return _FORMATS[x.type.scalar]
+
+
+def _bits(x: Value) -> Value:
+    return x.cast("bitcast", Type(f"i{x.type.bits}", x.type.lanes))
+
+
+def intrinsic(name: str, *arguments: Value) -> Value:
+    type = arguments[0].type
+    return arguments[0].function.call(type, f"llvm.{name}.{type.mangled}", *arguments)
+
+
+def fma(x: Value, y: Value | float, z: Value | float) -> Value:
+    """x y + z. It rounds once wherever the CPU can, never at LLVM's whim."""
+    f = x.function
+    if x.type.is_float and f.cpu.fuses_multiply_add:
+        return intrinsic("fma", x, f.value(y, x.type), f.value(z, x.type))
+    return x * y + z
+
+
+def at_least(x: Value, bound: Value | float) -> Value:
+    """A NaN in x stays, and one in the bound is ignored: a single instruction on x86."""
+    return choose(x < bound, x.function.value(bound, x.type), x)
+
+
+def at_most(x: Value, bound: Value | float) -> Value:
+    return choose(x > bound, x.function.value(bound, x.type), x)
+
+
+def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
+    """Lowest power first."""
+    total = fma(x, coefficients[-1], coefficients[-2])
+    for coefficient in coefficients[-3::-1]:
+        total = fma(total, x, coefficient)
+    return total
+
+
+@functools.cache
+def _fit(function: Callable[[float], float], centre: float, radius: float, terms: int) -> list[float]:
+    """Coefficients in `x - centre` of the polynomial through the function's Chebyshev points."""
+    series = np.polynomial.chebyshev.chebinterpolate(np.vectorize(lambda t: function(centre + radius * t)), terms - 1)
+    return [float(c) / radius**power for power, c in enumerate(np.polynomial.chebyshev.cheb2poly(series))]
+
+
+def _exp_tail(r: float) -> float:
+    return sum(r**power / math.factorial(power + 2) for power in range(20))
+
+
+def _exp_parts(x: Value) -> tuple[Value, Value]:
+    """For x = n ln 2 + r: n as an integer with other bits above it, and expm1(r)."""
+    form = _format(x)
+    magic = 1.5 * 2.0**form.mantissa  # adding it rounds to an integer, left in the low bits
+    shifted = fma(x, 1 / LN2, magic)
+    n = shifted - magic
+    r = fma(n, -form.ln2[1], fma(n, -form.ln2[0], x))
+    return _bits(shifted), fma(polynomial(r, _fit(_exp_tail, 0, LN2 / 2, form.exp_terms)), r * r, r)
+
+
+def _power_of_two(n: Value, like: Value) -> Value:
+    """Gives 0 one step below the normal exponents, and infinity one step above."""
+    form = _format(like)
+    return (n + form.bias).shifted("shl", form.mantissa).cast("bitcast", like.type)
+
+
+def exp_nonpositive(x: Value) -> Value:
+    """exp for x <= 0, with results below twice the least normal number flushed to 0."""
+    n, rest = _exp_parts(at_least(x, -_format(x).bias * LN2))
+    scale = _power_of_two(n, x)
+    return fma(rest, scale, scale)
+
+
+def exp(x: Value) -> Value:
+    """Within 2 epsilon, relative. Two half steps reach the subnormal and the largest results."""
+    form = _format(x)
+    n, rest = _exp_parts(at_most(at_least(x, -(form.bias + form.mantissa + 2) * LN2), (form.bias + 2) * LN2))
+    n = n.shifted("shl", x.type.bits - 16).shifted("ashr", x.type.bits - 16)
+    half = n.shifted("ashr", 1)
+    return (rest + 1) * _power_of_two(half, x) * _power_of_two(n - half, x)
+
+
+def tanh(x: Value) -> Value:
+    """Within 3 epsilon, relative. It is e / (e + 2) for e = expm1(2 |x|), which cancels nothing."""
+    n, rest = _exp_parts(at_most(intrinsic("fabs", x), 20) * 2)
+    scale = _power_of_two(n, x)
+    grown = fma(rest, scale, scale - 1)
+    return intrinsic("copysign", grown / (grown + 2), x)
+
+
+def gated(x: Value, gate: Value) -> Value:
+    """x times sigmoid(gate), and 0 where that sigmoid is below the normal numbers."""
+    limit = (_format(x).bias - 1) * LN2
+    n, rest = _exp_parts(at_most(at_least(-gate, -limit), limit))
+    scale = _power_of_two(n, x)
+    return choose(gate < -limit, x.function.value(0, x.type), x / (fma(rest, scale, scale) + 1))
+
+
+def log(x: Value) -> Value:
+    """Within 2 epsilon, relative. With x = 2**n m, log m = 2 atanh((m - 1) / (m + 1))."""
+    f, form = x.function, _format(x)
+    subnormal = x < 2.0 ** (1 - form.bias)
+    bits = _bits(choose(subnormal, x * 2.0**form.mantissa, x))
+    # Counting from the bits of sqrt(1/2) leaves m between that and sqrt(2).
+    n = (bits - _bits(f.value(math.sqrt(0.5), x.type))).shifted("ashr", form.mantissa)
+    m = (bits - n.shifted("shl", form.mantissa)).cast("bitcast", x.type)
+    n = n.cast("trunc", Type("i32", x.type.lanes)).cast("sitofp", x.type)
+    n, s = choose(subnormal, n - form.mantissa, n), (m - 1) / (m + 1)
+    tail = polynomial(s * s, [2 / (2 * power + 3) for power in range(form.log_terms)]) * (s * s)
+    result = fma(n, form.ln2[0], fma(n, form.ln2[1], fma(s, tail - (m - 1), m - 1)))
+    special = choose(x.compare("eq", 0), f.value(-math.inf, x.type), choose(x < 0, f.value(math.nan, x.type), x))
+    return choose((x > 0) & (x < math.inf), result, special)
+
+
+def _log_erfc_slope(a: float) -> float:
+    return (math.log1p(-math.erf(a)) if a < 0.5 else math.log(math.erfc(a))) / a
+
+
+def _log_erfc(a: Value, stretch: float) -> Value:
+    """log(erfc(a * stretch)), for a from 0 to the limit."""
+    form = _format(a)
+    centre = form.erfc_limit / 2
+    slope = _fit(_log_erfc_slope, centre, centre, form.erfc_terms)
+    return polynomial(a - centre / stretch, [c * stretch ** (power + 1) for power, c in enumerate(slope)]) * a
+
+
+def erf(x: Value) -> Value:
+    """Within 16 epsilon, relative. It is -expm1(log erfc |x|)."""
+    n, rest = _exp_parts(_log_erfc(at_most(intrinsic("fabs", x), _format(x).erfc_limit), 1))
+    scale = _power_of_two(n, x)
+    return intrinsic("copysign", fma(rest, scale, scale - 1), x)
+
+
+def gelu(x: Value) -> Value:
+    """Within 8 epsilon of |x|. It is max(x, 0) - |x| erfc(|x| / sqrt 2) / 2."""
+    limit, a = _format(x).erfc_limit * math.sqrt(2), intrinsic("fabs", x)
+    a = choose(a < limit, a, 0)
+    n, rest = _exp_parts(_log_erfc(a, math.sqrt(0.5)))
+    half = _power_of_two(n - 1, x)
+    return fma(fma(rest, half, half), -a, at_least(x, 0))
+
+
+def gelu_tanh(x: Value) -> Value:
+    """Within 4 epsilon of |x|. (1 + tanh u) / 2 is sigmoid(2 u)."""
+    slope = 2 * math.sqrt(2 / math.pi)
+    return gated(x, fma(x * x, slope * 0.044715, slope) * x)
+
+
+def rounded(how: str, x: Value) -> Value:
+    """`how` is floor, ceil, rint or trunc."""
+    return intrinsic(how, x) if {"sse4.1", "neon"} & set(x.function.cpu.features) else from_libm(how, x)
+
+
+def from_libm(name: str, *arguments: Value) -> Value:
+    """The C library's function, a lane at a time."""
+    f, type = arguments[0].function, arguments[0].type
+    lane, result = Type(type.scalar), f.value(0, type)
+    f.unit.reserve(LIBM_TABLE, len(LIBM) * WORD)
+    symbol = f.address_of(LIBM_TABLE).word(LIBM.index(name + "f" * (type.bits == 32)), PTR)
+    for index in range(type.lanes):
+        scalars = (f.emit(lane, f"extractelement {argument}, i32 {index}") for argument in arguments)
+        result = f.emit(type, f"insertelement {result}, {f.call(lane, symbol, *scalars)}, i32 {index}")
+    return result

@@ -1,0 +1,196 @@
+"""Sizes that are known only at call time, and arithmetic on them."""
+
+import math
+import operator
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, TypeAlias
+
+from .errors import ShapeError
+
+MAX_TEXT = 2000
+
+
+class UndecidableError(ShapeError):
+    """A question about a named size whose answer depends on its value."""
+
+
+class Factor(NamedTuple):
+    """A name, or a function of sizes that polynomials cannot express."""
+
+    text: str
+    nonnegative: bool = True
+    function: Callable[[int, int], int] | None = None
+    arguments: tuple["Size", ...] = ()
+
+
+Terms: TypeAlias = dict[tuple[Factor, ...], int]
+
+
+class Symbol(str):
+    """A polynomial in named sizes. It is its own canonical text, so `batch` equals "batch"."""
+
+    terms: Terms
+
+    @staticmethod
+    def named(name: str) -> "Size":
+        return _from_terms({(Factor(name),): 1})
+
+    def names(self) -> set[str]:
+        factors = [factor for factors in self.terms for factor in factors]
+        inner = (size.names() for factor in factors for size in factor.arguments if isinstance(size, Symbol))
+        return {factor.text for factor in factors if factor.function is None}.union(*inner)
+
+    def value(self, sizes: Mapping[str, int]) -> int:
+        def of(factor: Factor) -> int:
+            if factor.function is None:
+                return sizes[factor.text]
+            return factor.function(*(evaluate(argument, sizes) for argument in factor.arguments))
+
+        if self in sizes:
+            return sizes[self]
+        return sum(scale * math.prod(map(of, factors)) for factors, scale in self.terms.items())
+
+    def __add__(self, other: Any) -> Any:
+        terms = dict(self.terms)
+        for factors, scale in _terms(other).items():
+            terms[factors] = terms.get(factors, 0) + scale
+        return _from_terms(terms)
+
+    def __mul__(self, other: Any) -> Any:
+        terms: Terms = {}
+        for left, left_scale in self.terms.items():
+            for right, right_scale in _terms(other).items():
+                factors = tuple(sorted(left + right, key=lambda factor: factor.text))
+                terms[factors] = terms.get(factors, 0) + left_scale * right_scale
+        return _from_terms(terms)
+
+    __radd__, __rmul__ = __add__, __mul__
+
+    def __neg__(self) -> Any:
+        return self * -1
+
+    def __sub__(self, other: Any) -> Any:
+        return self + -other
+
+    def __rsub__(self, other: Any) -> Any:
+        return -self + other
+
+    def __floordiv__(self, other: Any) -> Any:
+        return quotient(self, other)
+
+    def __rfloordiv__(self, other: Any) -> Any:
+        return quotient(other, self)
+
+    def __mod__(self, other: Any) -> Any:
+        return self - self // other * other
+
+    # Text has an order too, which would silently give nonsense here.
+    def __ge__(self, other: Any) -> bool:
+        if surely_at_least(self, other):
+            return True
+        if surely_at_least(other, self + 1):
+            return False
+        raise UndecidableError(f"whether {self} is at least {other} is known only at call time")
+
+    def __gt__(self, other: Any) -> bool:
+        return self >= other + 1
+
+    def __lt__(self, other: Any) -> bool:
+        return not self >= other
+
+    def __le__(self, other: Any) -> bool:
+        return not self > other
+
+
+Size: TypeAlias = int | Symbol
+
+
+def evaluate(size: Size, sizes: Mapping[str, int]) -> int:
+    return size.value(sizes) if isinstance(size, Symbol) else size
+
+
+def surely_at_least(left: Size, right: Size) -> bool:
+    return all(
+        scale >= 0 and all(factor.nonnegative for factor in factors)
+        for factors, scale in _terms(left - right).items()
+    )
+
+
+def least(left: Size, right: Size) -> Size:
+    if surely_at_least(left, right) or surely_at_least(right, left):
+        return right if surely_at_least(left, right) else left
+    nonnegative = surely_at_least(left, 0) and surely_at_least(right, 0)
+    return _opaque(f"min({left},{right})", nonnegative, min, left, right)
+
+
+def greatest(left: Size, right: Size) -> Size:
+    if surely_at_least(left, right) or surely_at_least(right, left):
+        return left if surely_at_least(left, right) else right
+    nonnegative = surely_at_least(left, 0) or surely_at_least(right, 0)
+    return _opaque(f"max({left},{right})", nonnegative, max, left, right)
+
+
+def quotient(dividend: Size, divisor: Size) -> Size:
+    """Rounded down. Common factors cancel, and dividing by a size of 0 gives 0."""
+    if isinstance(dividend, int) and isinstance(divisor, int):
+        return _divide(dividend, divisor)
+    if dividend == divisor:
+        return 1
+    if (exact := _cancel(_terms(dividend), _terms(divisor))) is not None:
+        return _from_terms(exact)
+    nonnegative = surely_at_least(dividend, 0) and surely_at_least(divisor, 0)
+    return _opaque(f"({dividend})//({divisor})", nonnegative, _divide, dividend, divisor)
+
+
+def _cancel(dividend: Terms, divisor: Terms) -> Terms | None:
+    if len(divisor) != 1:
+        # The one case that reshapes need: a multiple of the divisor by a single term.
+        first = dict([max(divisor.items(), key=_rank)]) if divisor else None
+        for term in dividend.items() if first else ():
+            guess = _cancel(dict([term]), first or {})
+            if guess and _from_terms(guess) * _from_terms(divisor) == _from_terms(dividend):
+                return guess
+        return None
+    ((common, common_scale),) = divisor.items()
+    result = {}
+    for factors, scale in dividend.items():
+        rest = list(factors)
+        for factor in common:
+            if factor not in rest:
+                return None
+            rest.remove(factor)
+        if scale % common_scale:
+            return None
+        result[tuple(rest)] = scale // common_scale
+    return result
+
+
+def _divide(dividend: int, divisor: int) -> int:
+    return dividend // divisor if divisor else 0
+
+
+def _opaque(text: str, nonnegative: bool, function: Callable[[int, int], int], *arguments: Size) -> Size:
+    return _from_terms({(Factor(text, nonnegative, function, arguments),): 1})
+
+
+def _terms(size: Any) -> Terms:
+    return size.terms if isinstance(size, Symbol) else {(): operator.index(size)} if size else {}
+
+
+def _rank(term: tuple[tuple[Factor, ...], int]) -> tuple[int, list[str]]:
+    return -len(term[0]), [factor.text for factor in term[0]]
+
+
+def _from_terms(terms: Terms) -> Any:
+    terms = dict(sorted(((factors, scale) for factors, scale in terms.items() if scale), key=_rank))
+    if not any(terms):
+        return terms.get((), 0)
+    texts = (
+        "*".join([str(scale)] * (scale != 1 or not factors) + [factor.text for factor in factors])
+        for factors, scale in terms.items()
+    )
+    symbol = Symbol("+".join(texts).replace("+-", "-"))
+    if len(symbol) > MAX_TEXT:
+        raise ShapeError(f"a size's formula is longer than the limit of {MAX_TEXT} characters")
+    symbol.terms = terms
+    return symbol

@@ -1,0 +1,64 @@
+"""What every operator does with its arguments: add a node, run at once, or explain."""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ..core.errors import ArgumentError
+from ..core.target import Target, TargetLike
+from ..graph import pointwise
+from ..graph.ir import Graph
+from ..graph.value import Value
+from ..lowering.explaining import explain_sizes
+from ..lowering.planner import Planner
+from ..strategy.explanation import Explanation
+from . import eager
+
+DEFAULT_TARGET = "llvm"
+
+
+@dataclass(frozen=True)
+class Asking:
+    """Given as an operator's target, it has the operator explain itself instead of running."""
+
+    target: TargetLike
+
+
+def call(op: eager.Op, operands: Sequence[Any], options: Sequence[Any], out: Any, target: Any, weak: bool = False) -> Any:
+    """`op(*operands, *options)`. An operand of None stays None, and with `weak` so does a Python number."""
+    passed = [operand is None or (weak and pointwise.is_number(operand)) for operand in operands]
+    passed[0] &= operands[0] is not None and not all(passed)
+    graph = next((operand.graph for operand in operands if type(operand) is Value), None)
+    if graph is not None:
+        if out is not None or target != DEFAULT_TARGET:
+            raise ArgumentError("out= and target= are for arrays. For a graph, give them to the module and to compile")
+        return op(*(x if as_it_is else graph.lift(x) for x, as_it_is in zip(operands, passed, strict=True)), *options)
+    arguments = [*(x if as_it_is else eager.ARRAY for x, as_it_is in zip(operands, passed, strict=True)), *options]
+    given = [x for x, as_it_is in zip(operands, passed, strict=True) if not as_it_is]
+    if isinstance(target, Asking):
+        return eager.explain(op, target.target, arguments, given, out)
+    return eager.entry(op, target, *arguments)(*given, out=out)
+
+
+def explain(
+    subject: Graph | Callable[..., Any], /, *operands: Any, target: TargetLike = DEFAULT_TARGET, **options: Any
+) -> Explanation:
+    """What would be chosen, and why. Compiles and loads nothing, so any target can be explained.
+
+    Takes a graph, with `force=` and named sizes as options, or an operator and its arguments.
+    """
+    if isinstance(subject, Graph):
+        if len(operands) > 1:
+            raise ArgumentError("explain takes a graph and a target. Give named sizes as keywords")
+        force: Mapping[str, str] | None = options.pop("force", None)
+        return explain_sizes(Planner(subject, Target.parse(operands[0] if operands else target), force), options)
+    ours = getattr(subject, "__module__", "").startswith(__package__ or "") and callable(subject)
+    if not ours or "target" not in inspect.signature(subject).parameters:
+        raise ArgumentError(f"explain takes a Graph, or an operator such as sg.matmul and its arguments; got {subject!r}")
+    try:
+        inspect.signature(subject).bind(*operands, **options)
+    except TypeError as error:
+        raise ArgumentError(f"explain of {subject.__name__}: {error}") from None
+    explanation: Explanation = subject(*operands, **options, target=Asking(target))
+    return explanation

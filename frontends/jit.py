@@ -1,0 +1,104 @@
+"""Traces a function of arrays into a graph."""
+
+import functools
+from collections.abc import Callable, Hashable
+from typing import Any, overload
+
+import numpy as np
+
+from ..core import arrays
+from ..core.errors import ArgumentError
+from ..core.target import Target, TargetLike
+from ..graph.ir import Graph
+from ..graph.value import Value
+from ..lowering.explaining import explain_sizes
+from ..lowering.module import Module, compile
+from ..lowering.planner import Planner
+from ..strategy.explanation import Explanation
+
+MOST_MODULES = 256
+_STATIC = (bool, int, float, complex, str, type(None), tuple, type, np.dtype)
+
+
+class Jitted:
+    """A function that is traced and compiled once for each set of shapes, dtypes and other arguments."""
+
+    def __init__(self, function: Callable[..., Any], target: TargetLike) -> None:
+        if not callable(function):
+            raise ArgumentError(f"jit takes a function, got {function!r}")
+        functools.update_wrapper(self, function, updated=())
+        self._function, self._target = function, Target.parse(target)
+        self._modules: dict[Hashable, tuple[Module, Callable[[Any], Any]]] = {}
+
+    def __call__(self, /, *positional: Any, out: Any = None, **named: Any) -> Any:
+        given = (*positional, *named.values())
+        if any(type(argument) is Value for argument in given):  # within another trace
+            return self._function(*positional, **named)
+        arguments = [_prepared(argument) for argument in given]
+        key = (*named, *[(x.shape, x.dtype) if type(x) is np.ndarray else (type(x), x) for x in arguments])
+        try:
+            known = self._modules.get(key)
+        except TypeError:
+            raise ArgumentError("a tuple given to a traced function must not hold arrays or lists") from None
+        if known is None:
+            graph, restore = self._trace(arguments, list(named))
+            if len(self._modules) >= MOST_MODULES:
+                self._modules.clear()
+            known = self._modules[key] = compile(graph, self._target), restore
+        return known[1](known[0](*[x for x in arguments if type(x) is np.ndarray], out=out))
+
+    def __get__(self, instance: Any, owner: object = None) -> Any:
+        """As a method, each instance has traces of its own, since they hold its attributes as constants."""
+        if instance is None:
+            return self
+        bound = Jitted(functools.partial(self._function, instance), self._target)
+        return vars(instance).setdefault(self._function.__name__, bound)
+
+    def trace(self, /, *positional: Any, **named: Any) -> Graph:
+        """The graph for these arguments."""
+        return self._trace([_prepared(argument) for argument in (*positional, *named.values())], list(named))[0]
+
+    def explain(self, /, *positional: Any, **named: Any) -> Explanation:
+        return explain_sizes(Planner(self.trace(*positional, **named), self._target), {})
+
+    def _trace(self, arguments: list[Any], keywords: list[str]) -> tuple[Graph, Callable[[Any], Any]]:
+        """The graph, and what turns a module's result into the function's kind of result."""
+        graph, count = Graph(), len(arguments) - len(keywords)
+        names = [*(f"arg{index}" for index in range(count)), *keywords]
+        values = [
+            graph.input(name, x.shape, x.dtype) if type(x) is np.ndarray else x
+            for name, x in zip(names, arguments, strict=True)
+        ]
+        result = self._function(*values[:count], **dict(zip(keywords, values[count:], strict=True)))
+        if not isinstance(result, tuple | list | dict):
+            graph.output("result", _returned(graph, result))
+            return graph, lambda array: array
+        for index, item in enumerate(result.values() if isinstance(result, dict) else result):
+            graph.output(f"result{index}", _returned(graph, item))
+        keys, kind, single = list(result) if isinstance(result, dict) else None, type(result), len(result) == 1
+
+        def restore(found: Any) -> Any:
+            items = (found,) if single else found
+            return dict(zip(keys, items, strict=True)) if keys else getattr(kind, "_make", kind)(items)
+
+        return graph, restore
+
+
+def _prepared(argument: Any) -> Any:
+    is_static = isinstance(argument, _STATIC) and not isinstance(argument, np.generic)
+    return argument if type(argument) is np.ndarray or is_static or callable(argument) else arrays.view(argument, "an argument")
+
+
+def _returned(graph: Graph, item: Any) -> Value:
+    if item is None or isinstance(item, tuple | list | dict):
+        raise ArgumentError(f"a traced function must return a tensor, or a flat tuple, list or dict of them; got {item!r}")
+    return graph.lift(item)
+
+
+@overload
+def jit(function: Callable[..., Any], target: TargetLike = "llvm") -> Jitted: ...
+@overload
+def jit(*, target: TargetLike = "llvm") -> Callable[[Callable[..., Any]], Jitted]: ...
+def jit(function: Callable[..., Any] | None = None, target: TargetLike = "llvm") -> Any:
+    """Compiles a function of arrays as one graph. Use it as `jit(f)`, `@jit` or `@jit(target=...)`."""
+    return functools.partial(Jitted, target=target) if function is None else Jitted(function, target)

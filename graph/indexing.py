@@ -1,0 +1,132 @@
+"""Slices, gathers and concatenation."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ..core.errors import ArgumentError, DTypeError, ShapeError
+from ..core.sizes import as_shape, show
+from ..core.symbols import Size, Symbol, greatest, least, quotient, surely_at_least
+from . import layout, pointwise
+from .value import Value
+
+_FAR = 2**31 - 1  # exporters write a bound this large, or larger, to mean the end
+
+
+def subscript(x: Value, key: Any) -> Value:
+    """NumPy's basic indexing, or one array of indices by itself."""
+    if isinstance(key, Value | np.ndarray | list):
+        return take(x, x.graph.lift(key), 0)
+    items = list(key) if isinstance(key, tuple) else [key]
+    if not all(item is None or item is ... or isinstance(item, slice) or _is_index(item) for item in items):
+        raise ArgumentError(f"an index is a whole number, a slice, None or ..., got {key!r}. For arrays use take")
+    spare = x.ndim - sum(item is not None and item is not ... for item in items)
+    if spare < 0 or items.count(...) > 1:
+        raise ShapeError(f"{key!r} has too many indices for {show(x.shape)}")
+    position = items.index(...) if ... in items else len(items)
+    items[position : position + 1] = [slice(None)] * spare
+    ranges: list[tuple[Size, Size, int]] = []
+    axes: list[int | None] = []
+    for item in items:
+        if item is None:
+            axes.append(None)
+        elif isinstance(item, slice):
+            axes.append(len(ranges))
+            ranges.append(_range(x, x.shape[len(ranges)], item))
+        else:
+            size, index = x.shape[len(ranges)], item if isinstance(item, Symbol) else int(item)
+            start = size + index if surely_at_least(-1, index) else index
+            for left, right in ((start, 0), (size, start + 1)):
+                x.graph.require(left, ">=", right, f"index {index} is outside an axis of size {size}")
+            ranges.append((start, 1, 1))
+    starts, shape, steps = (tuple(entry[part] for entry in ranges) for part in range(3))
+    if shape != x.shape or any(starts) or any(step != 1 for step in steps):
+        x = x.graph.add("slice", (x,), shape, x.dtype, starts=starts, steps=steps)
+    return layout.view(x, axes)
+
+
+def _is_index(item: Any) -> bool:
+    return isinstance(item, int | np.integer | Symbol) and not isinstance(item, bool)
+
+
+def _range(x: Value, size: Size, item: slice) -> tuple[Size, Size, int]:
+    """The start, length and step of a slice of one axis."""
+    step = 1 if item.step is None else item.step
+    bounds = [bound for bound in (item.start, item.stop) if bound is not None]
+    if not all(map(_is_index, (step, *bounds))) or isinstance(step, Symbol) or step == 0:
+        raise ArgumentError(f"{item} needs whole numbers, and a step that is a number other than 0")
+    if not any(isinstance(bound, Symbol) for bound in (size, *bounds)):
+        taken = range(int(size))[item]
+        return (taken.start if taken else 0), len(taken), taken.step if len(taken) > 1 else 1
+
+    def position(bound: Any, default: Size) -> Size:
+        """Counted from the front, and not yet clipped."""
+        if bound is None:
+            return default
+        if not isinstance(bound, Symbol):
+            bound = int(bound)
+            return size if bound >= _FAR else -1 if bound <= -_FAR else size + bound if bound < 0 else bound
+        backwards = surely_at_least(0, bound)
+        x.graph.require(-1 - bound if backwards else bound, ">=", 0, f"the slice bound {bound}")
+        counted: Size = size + bound if backwards else bound
+        return counted
+
+    step = int(step)
+    if step < 0:
+        start, stop = least(position(item.start, size), size - 1), greatest(position(item.stop, -1), -1)
+        return start, greatest(quotient(start - stop - step - 1, -step), 0), step
+    start, stop = position(item.start, 0), least(position(item.stop, size), size)
+    if start == size - 1 and stop == size and isinstance(size, Symbol):  # the last one: users expect a length of 1
+        x.graph.require(size, ">=", 1, "a slice of the last element")
+        return start, 1, 1
+    start = greatest(start, 0)
+    return start, greatest(quotient(stop - start + step - 1, step), 0), step
+
+
+def gather(x: Value, indices: Sequence[Value], axis: int, aligned: bool = False) -> Value:
+    """Indexes as many axes from `axis` on as there are index tensors, which have one shape.
+
+    The indices' axes replace those. With `aligned`, their first `axis` axes run along with x's.
+    """
+    for index in indices:
+        if index.dtype.kind not in "iu":
+            raise DTypeError(f"indices must be integers, got {index.dtype}")
+    what = f"gather from {show(x.shape)} by {show(indices[0].shape)}"
+    if axis + len(indices) > x.ndim:
+        raise ShapeError(f"{what}: there are more indices than axes")
+    for size, other in zip(x.shape[: axis * aligned], indices[0].shape, strict=False):
+        x.graph.same(size, other, what, "the other axes must be equal")
+    shape = as_shape((*x.shape[: 0 if aligned else axis], *indices[0].shape, *x.shape[axis + len(indices) :]), what)
+    return x.graph.add("gather", (x, *indices), shape, x.dtype, axis=axis, aligned=aligned)
+
+
+def take(x: Value, indices: Value, axis: int | None = None) -> Value:
+    x, axis = (x.reshape(-1), 0) if axis is None else (x, axis)
+    return gather(x, [indices], layout.as_axis(axis, x.ndim, "take"))
+
+
+def take_along_axis(x: Value, indices: Value, axis: int = -1) -> Value:
+    what = f"take_along_axis of {show(x.shape)} by {show(indices.shape)}"
+    axis = layout.as_axis(axis, x.ndim, what)
+    if indices.ndim != x.ndim:
+        raise ShapeError(f"{what}: the ranks must be equal")
+    pair = [layout.swap_axes(value, axis, -1) for value in (x, indices)]
+    others = layout.broadcast_shape(x.graph, [value.shape[:-1] for value in pair], what)
+    x, indices = (layout.broadcast_to(value, (*others, value.shape[-1])) for value in pair)
+    return layout.swap_axes(gather(x, [indices], x.ndim - 1, aligned=True), axis, -1)
+
+
+def concat(pieces: Sequence[Value], axis: int = 0) -> Value:
+    first, what = pieces[0], f"concat of {', '.join(show(piece.shape) for piece in pieces[:8])}"
+    axis, dtype = layout.as_axis(axis, first.ndim, what), np.result_type(*{piece.dtype for piece in pieces})
+    shape: list[Any] = list(first.shape)
+    for piece in pieces[1:]:
+        if piece.ndim != first.ndim:
+            raise ShapeError(f"{what}: the ranks must be equal")
+        shape = [
+            size + other if position == axis else first.graph.same(size, other, what, "the other axes must be equal")
+            for position, (size, other) in enumerate(zip(shape, piece.shape, strict=True))
+        ]
+    operands = tuple(pointwise.cast(piece, dtype) for piece in pieces)
+    return first.graph.add("concat", operands, as_shape(shape, what), dtype, axis=axis)

@@ -1,0 +1,85 @@
+"""Ops that work along one axis: reductions, running sums, softmax and the norms."""
+
+from typing import Any
+
+import numpy as np
+
+from ..core.errors import ArgumentError, DTypeError
+from ..core.sizes import show
+from . import layout, pointwise
+from .value import Value
+
+OPS = frozenset({"reduce", "cumsum", "softmax", "layer_norm", "rms_norm"})
+
+
+def reduce(x: Value, kind: str, axis: Any = None, keepdims: bool = False) -> Value:
+    """`kind` is sum, mean, prod, max or min. The max of nothing is the lowest number, and so on."""
+    axes = sorted(range(x.ndim) if axis is None else layout.as_axes(axis, x.ndim, kind))
+    if x.dtype.kind == "c" and kind not in ("sum", "mean"):
+        raise DTypeError(f"{kind} does not take {x.dtype}")
+    x = _floating(x) if kind == "mean" else x if kind in ("max", "min") else _widened(x)
+    kept = tuple(1 if position in axes else size for position, size in enumerate(x.shape))
+    while axes:  # each run of neighbouring axes is reduced as one
+        last = first = axes.pop()
+        while axes and axes[-1] == first - 1:
+            first = axes.pop()
+        before, after = x.shape[:first], x.shape[last + 1 :]
+        x = layout.reshape(x, (*before, layout.element_count(x.shape[first : last + 1]), *after))
+        x = x.graph.add("reduce", (x,), (*before, 1, *after), x.dtype, kind=kind, axis=first)
+    x = layout.reshape(x, kept)
+    return x if keepdims else layout.squeeze(x, list(range(len(kept))) if axis is None else axis)
+
+
+def cumsum(x: Value, axis: int | None = None) -> Value:
+    return _along("cumsum", _widened(x.reshape(-1) if axis is None else x), 0 if axis is None else axis)
+
+
+def softmax(x: Value, axis: int = -1, blanks: str = "nan") -> Value:
+    """`blanks` says which lines give zeros in place of NaN: "nan" none, "empty" those all -inf, "any" all."""
+    return _along("softmax", _real("softmax", x), axis, blanks=blanks)
+
+
+def log_softmax(x: Value, axis: int = -1) -> Value:
+    x = _real("log_softmax", x)
+    shifted = x - reduce(x, "max", axis, keepdims=True)
+    return shifted - pointwise.apply("log", reduce(pointwise.apply("exp", shifted), "sum", axis, keepdims=True))
+
+
+def layer_norm(x: Value, weight: Value | None = None, bias: Value | None = None, eps: float = 1e-5) -> Value:
+    return normalize("layer_norm", x, weight, bias, eps)
+
+
+def rms_norm(x: Value, weight: Value | None = None, eps: float | None = None) -> Value:
+    x = _real("rms_norm", x)
+    return normalize("rms_norm", x, weight, None, float(np.finfo(x.dtype).eps) if eps is None else eps)
+
+
+def normalize(op: str, x: Value, weight: Value | None, bias: Value | None, eps: float) -> Value:
+    """`layer_norm` or `rms_norm`, over the last axis."""
+    if not isinstance(eps, int | float | np.floating) or not eps >= 0:
+        raise ArgumentError(f"{op}: eps must be a number from 0 up, got {eps!r}")
+    result = _along(op, _real(op, x), -1, eps=float(eps))
+    for name, factor in (("weight", weight), ("bias", bias)):
+        if factor is not None:
+            layout.check_broadcasts(factor, x.shape, f"{op} of {show(x.shape)} with a {name} of {show(factor.shape)}")
+            result = result * factor if name == "weight" else result + factor
+    return result
+
+
+def _along(op: str, x: Value, axis: int, **attributes: Any) -> Value:
+    return x.graph.add(op, (x,), x.shape, x.dtype, axis=layout.as_axis(axis, x.ndim, op), **attributes)
+
+
+def _floating(x: Value) -> Value:
+    return x if x.dtype.kind in "fc" else pointwise.cast(x, np.float64)
+
+
+def _real(op: str, x: Value) -> Value:
+    if x.dtype.kind == "c":
+        raise DTypeError(f"{op} does not take {x.dtype}")
+    return _floating(x)
+
+
+def _widened(x: Value) -> Value:
+    """NumPy sums narrow integers in 64 bits."""
+    return x if x.dtype.kind in "fc" else pointwise.cast(x, np.uint64 if x.dtype.kind == "u" else np.int64)

@@ -1,0 +1,115 @@
+"""Pointwise ops, under NumPy's names and with its broadcasting and promotion."""
+
+import contextlib
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from ..core.dtypes import DType, as_dtype
+from ..core.errors import ArgumentError, DTypeError
+from ..core.sizes import show
+from ..core.symbols import Symbol
+from . import layout
+from .value import Value
+
+
+class Signature(NamedTuple):
+    arity: int
+    kinds: str  # that it computes in. Without "i", integers become floats first
+    gives_bool: bool = False
+
+
+def _each(names: str, signature: Signature) -> dict[str, Signature]:
+    return dict.fromkeys(names.split(), signature)
+
+
+SIGNATURES = {
+    **_each("add multiply", Signature(2, "biufc")),
+    **_each("subtract", Signature(2, "iufc")),
+    **_each("divide", Signature(2, "fc")),
+    **_each("floor_divide truncate_divide remainder fmod power", Signature(2, "iuf")),
+    **_each("maximum minimum", Signature(2, "biuf")),
+    **_each("negative", Signature(1, "iufc")),
+    **_each("absolute sign relu floor ceil rint", Signature(1, "iuf")),
+    **_each("sqrt exp expm1 log log1p tanh erf sigmoid silu gelu gelu_tanh", Signature(1, "f")),
+    **_each("sin cos tan arcsin arccos arctan sinh cosh arcsinh arccosh arctanh", Signature(1, "f")),
+    **_each("equal not_equal less less_equal greater greater_equal", Signature(2, "biuf", True)),
+    **_each("isnan isinf", Signature(1, "f", True)),
+    **_each("bitwise_and bitwise_or bitwise_xor", Signature(2, "biu")),
+    **_each("invert", Signature(1, "biu")),
+    **_each("where", Signature(3, "biufc")),
+}
+OPS = frozenset({*SIGNATURES, "cast"})
+_MOST_MULTIPLIES = 4
+
+
+def apply(op: str, *operands: Any) -> Value:
+    """At least one operand is a value. Python's numbers take the others' dtype, as in NumPy."""
+    signature, graph = SIGNATURES[op], next(operand.graph for operand in operands if isinstance(operand, Value))
+    condition = [cast(graph.lift(operands[0]), bool)] if op == "where" else []
+    given = [operand if is_number(operand) else graph.lift(operand) for operand in operands[len(condition) :]]
+    dtype = np.result_type(*(0 if _is_size(item) else getattr(item, "dtype", item) for item in given))
+    if dtype.kind in "biu" and "i" not in signature.kinds:
+        dtype = np.dtype(np.float64) if op == "divide" else np.promote_types(dtype, np.float32)
+    if dtype.kind not in signature.kinds:
+        raise DTypeError(f"{op} does not take {dtype}")
+    values = [*condition, *(cast(item, dtype) if isinstance(item, Value) else number(graph, item, dtype) for item in given)]
+    shapes = [value.shape for value in values]
+    shape = layout.broadcast_shape(graph, shapes, f"{op} of {' and '.join(map(show, shapes))}")
+    if op == "power" and shape == values[0].shape and (simpler := _simple_power(*values)) is not None:
+        return simpler
+    return graph.add(op, tuple(values), shape, np.dtype(bool) if signature.gives_bool else dtype)
+
+
+def cast(x: Value, dtype: DTypeLike) -> Value:
+    wanted = as_dtype(dtype, "astype")
+    if x.dtype.kind == "c" and wanted.kind != "c":
+        raise DTypeError(f"a cast from {x.dtype} to {wanted} would lose the imaginary part")
+    return x if wanted == x.dtype else x.graph.add("cast", (x,), x.shape, wanted)
+
+
+def clip(x: Value, low: Any = None, high: Any = None) -> Value:
+    x = x if low is None else apply("maximum", x, low)
+    return x if high is None else apply("minimum", x, high)
+
+
+def gelu(x: Value, approximate: str = "none") -> Value:
+    if approximate not in ("none", "tanh"):
+        raise ArgumentError(f"gelu: approximate is 'none' or 'tanh', got {approximate!r}")
+    return apply("gelu" if approximate == "none" else "gelu_tanh", x)
+
+
+def is_number(operand: Any) -> bool:
+    return type(operand) in (bool, int, float, complex)
+
+
+def number(graph: Any, given: Any, dtype: DType) -> Value:
+    with contextlib.suppress(OverflowError), np.errstate(over="ignore"):
+        constant: Value = graph.constant(np.array(given, dtype))
+        return constant
+    raise DTypeError(f"{given} is outside the range of {dtype}")
+
+
+def scalar(x: Value) -> Any:
+    """The number that a constant of one element holds, through any views of it; else None."""
+    while x.op in ("view", "reshape", "broadcast"):
+        x = x.operands[0]
+    return x.attributes["load"]().item() if x.op == "constant" and all(size == 1 for size in x.shape) else None
+
+
+def _is_size(operand: Any) -> bool:
+    """A named size stands for a Python int."""
+    return isinstance(operand, Value) and operand.op == "sizes" and isinstance(operand.attributes["values"][0], Symbol) and not operand.ndim
+
+
+def _simple_power(x: Value, exponent: Value) -> Value | None:
+    known = scalar(exponent)
+    if known == 0.5:
+        return apply("sqrt", x)
+    if known not in range(1, _MOST_MULTIPLIES + 1):
+        return None
+    result = x
+    for _ in range(int(known) - 1):
+        result = result * x
+    return result

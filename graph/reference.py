@@ -1,0 +1,163 @@
+"""What each op means, in NumPy and in double precision. It shares nothing with the kernels.
+
+Constants are folded with it and kernels are tested against it. Arrays of objects may hold named sizes,
+which is how shape arithmetic in a model file is worked out.
+"""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from ..core.dtypes import Array, DType
+from ..core.errors import OutOfRangeError
+from ..core.sizes import resolve
+from ..core.symbols import evaluate
+from .ir import Graph
+from .value import VIEWS, Value
+
+_erf, _erfc = (np.vectorize(function, otypes=[float]) for function in (math.erf, math.erfc))
+
+
+def _sigmoid(x: Array) -> Any:
+    return 1 / (1 + np.exp(-x))
+
+
+def _gated(x: Array, gate: Array) -> Any:
+    return np.where(gate == 0, 0, x * gate)  # the limit at -inf is 0
+
+
+def _truncate_divide(x: Array, y: Array) -> Any:
+    return np.trunc(x / y) if x.dtype.kind == "f" else (x - np.fmod(x, y)) // y
+
+
+def _power(x: Array, y: Array) -> Any:
+    """NumPy refuses negative powers of integers. They are rounded towards zero."""
+    return np.power(x, y) if x.dtype.kind != "i" else np.where(y < 0, (abs(x) == 1) * x ** (y & 1), x ** np.maximum(y, 0))
+
+
+# The rest are NumPy's functions of the same name.
+POINTWISE: dict[str, Callable[..., Any]] = {
+    "truncate_divide": _truncate_divide,
+    "power": _power,
+    "relu": lambda x: np.maximum(x, 0),
+    "erf": _erf,
+    "sigmoid": _sigmoid,
+    "silu": lambda x: _gated(x, _sigmoid(x)),
+    "gelu": lambda x: _gated(x, _erfc(-x / math.sqrt(2)) / 2),
+    "gelu_tanh": lambda x: _gated(x, _sigmoid(2 * math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))),
+}
+
+
+def run(graph: Graph, *inputs: Array) -> list[Array]:
+    values = dict(zip(graph.inputs.values(), inputs, strict=True))
+    sizes = {
+        size: actual
+        for value, array in values.items()
+        for size, actual in zip(value.shape, array.shape, strict=True)
+        if isinstance(size, str)
+    }
+    for node in graph.live_nodes():
+        if node.op != "input":
+            values[node] = compute(node, [values[operand] for operand in node.operands], sizes)
+    return [values[value] for value in graph.outputs.values()]
+
+
+def compute(node: Value, operands: Sequence[Array], sizes: Mapping[Any, int]) -> Array:
+    if node.op in VIEWS:
+        return rearrange(node, operands[0], sizes)
+    wide = [x.astype(np.promote_types(x.dtype, float)) if x.dtype.kind in "fc" else x for x in operands]
+    with np.errstate(all="ignore"):
+        result = _compute(node, wide, resolve(node.shape, sizes), sizes)
+        if any(x.dtype == object for x in operands):
+            return np.array(result, object)
+        return np.asarray(result).astype(node.dtype, copy=False)
+
+
+def rearrange(node: Value, x: Array, sizes: Mapping[Any, int]) -> Array:
+    """The ops that move no data."""
+    shape = resolve(node.shape, sizes)
+    if node.op == "view":
+        kept = [axis for axis in node.attributes["axes"] if axis is not None]
+        x = x.transpose((*kept, *(axis for axis in range(x.ndim) if axis not in kept)))
+    if node.op == "slice":
+        ranges = zip(resolve(node.attributes["starts"], sizes), node.attributes["steps"], strict=True)
+        x = x[*(slice(max(start, 0), None, step) for start, step in ranges), ...][*map(slice, shape), ...]
+    return np.broadcast_to(x, shape) if node.op == "broadcast" else x.reshape(shape)
+
+
+def _compute(node: Value, operands: list[Array], shape: tuple[int, ...], sizes: Mapping[Any, int]) -> Any:
+    settings, x = node.attributes, operands[0] if operands else np.empty(0)
+    match node.op:
+        case "constant":
+            return settings["load"]()
+        case "sizes":
+            return np.reshape([evaluate(size, sizes) for size in settings["values"]], shape)
+        case "range":
+            return evaluate(settings["start"], sizes) + settings["step"] * np.arange(shape[0])
+        case "concat":
+            return np.concatenate(operands, settings["axis"])
+        case "gather":
+            return _gather(node, x, operands[1:], **settings)
+        case "cast":
+            return _cast(x, node.dtype)
+        case "batch_matmul":
+            a, b = (y.astype(np.promote_types(y.dtype, node.dtype)) for y in operands)
+            return (a.mT if settings["transpose_a"] else a) @ (b.mT if settings["transpose_b"] else b)
+        case "reduce":
+            return _reduce(x, **settings)
+        case "cumsum":
+            return np.cumsum(x, settings["axis"])
+        case "softmax":
+            return _softmax(x, **settings)
+        case "layer_norm" | "rms_norm":
+            x = x - _reduce(x, "mean", -1) if node.op == "layer_norm" else x
+            return x / np.sqrt(_reduce(x * x, "mean", -1) + settings["eps"])
+        case "attention":
+            return _attention(node.dtype, *operands, **settings)
+    return (POINTWISE.get(node.op) or getattr(np, node.op))(*operands)
+
+
+def _cast(x: Array, dtype: DType) -> Any:
+    """Floats saturate on their way to integers, and NaN becomes 0."""
+    if x.dtype.kind != "f" or dtype.kind not in "iu":
+        return x
+    limits = np.iinfo(dtype)
+    inside = np.where((x > limits.min) & (x < limits.max), x, 0).astype(dtype)
+    return np.where(x >= limits.max, limits.max, np.where(x <= limits.min, limits.min, inside))
+
+
+def _gather(node: Value, x: Array, indices: list[Array], axis: int, aligned: bool) -> Any:
+    for index, size in zip(indices, x.shape[axis:], strict=False):
+        for bad in index[(index < -size) | (index >= size)][:1]:
+            raise OutOfRangeError.of(node.graph.names()[node], int(bad), size)
+    leading = np.indices(indices[0].shape, sparse=True)[:axis] if aligned else (slice(None),) * axis
+    return x[*leading, *indices, ...]
+
+
+def _reduce(x: Array, kind: str, axis: int) -> Any:
+    if kind in ("max", "min"):
+        ends = (-np.inf, np.inf) if x.dtype.kind == "f" else (False, True) if x.dtype == bool else (np.iinfo(x.dtype).min, np.iinfo(x.dtype).max)
+        return getattr(np, kind)(x, axis, keepdims=True, initial=ends[kind == "min"])
+    return x.prod(axis, keepdims=True) if kind == "prod" else x.sum(axis, keepdims=True) / x.shape[axis] if kind == "mean" else x.sum(axis, keepdims=True)
+
+
+def _softmax(x: Array, axis: int, blanks: str) -> Any:
+    top = _reduce(x, "max", axis)
+    weights = np.exp(x - top)
+    weights = weights / weights.sum(axis, keepdims=True)
+    return np.where({"nan": False, "empty": top == -np.inf, "any": np.isnan(weights)}[blanks], 0, weights)
+
+
+def _attention(
+    dtype: DType, q: Array, k: Array, v: Array, *masks: Array, scale: float, causal: bool, hidden: float, blanks: str
+) -> Any:
+    if min(q.ndim, k.ndim, v.ndim) > 2 and 1 < k.shape[-3] < q.shape[-3]:
+        k, v = (np.repeat(x, q.shape[-3] // k.shape[-3], -3) for x in (k, v))
+    scores = q @ k.mT * scale
+    for mask in masks:  # a huge mask swallows the scores in the node's own precision
+        scores = np.where(mask, scores, hidden) if mask.dtype == bool else (scores + mask).astype(dtype).astype(float)
+    if causal:
+        scores = np.where(np.tri(*scores.shape[-2:], dtype=bool), scores, -np.inf)
+    return _softmax(scores, -1, blanks) @ v

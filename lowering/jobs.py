@@ -1,0 +1,194 @@
+"""Turns each region, with the tensors of one call, into the jobs that compute it."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from ..codegen.formulas import Formula
+from ..core.dtypes import Array
+from ..core.sizes import show
+from ..graph import attention, products
+from ..graph.value import Value
+from ..schedules.problem import Attention, Axis, Fixed, Gather, Lines, Operand, Pointwise, Product
+from ..strategy.selection import Contest
+from .constants import Constant
+from .fusion import Region
+from .tensors import UNIT, Dimension, Loops, Storage, Tensor, batch_axes, innermost, loops
+
+
+@dataclass(frozen=True)
+class Job:
+    name: str
+    op: str
+    describe: Callable[[], str]  # its dtype and shapes
+    fused: Sequence[str]
+    tensors: tuple[Tensor, ...]
+    result: Tensor | None
+    contest: Contest
+    # With no elements, or a sum of no terms, no kernel or library sees the problem.
+    empty: bool = False
+    members: tuple["Job", ...] = ()  # of a chain
+
+
+def in_arena(dtype: Any, like: Sequence[Dimension]) -> Tensor:
+    shape = [dimension.size for dimension in like]
+    storage = Storage(size=math.prod(shape) * dtype.itemsize)
+    return Tensor.dense(storage, dtype, shape, [dimension.size_fixed for dimension in like])
+
+
+def holding(array: Array, fixed: Sequence[bool] = ()) -> Tensor:
+    return Tensor.dense(Storage(constant=Constant(lambda: array)), array.dtype, array.shape, fixed)
+
+
+class JobList:
+    """`choose(name, op, problem, region)` holds the contest for a problem."""
+
+    def __init__(self, tensors: Mapping[Value, Tensor], choose: Callable[[str, str, Any, Region | None], Contest]) -> None:
+        self.jobs: list[Job] = []
+        self._tensors, self._choose = tensors, choose
+
+    def add(self, name: str, region: Region, result: Tensor) -> None:
+        anchor = region.anchor
+        if anchor is None:
+            assert region.after
+            sources = [self._tensors[value] for value in region.after.inputs]
+            self.pointwise(name, region.after.formula, sources, result, region.root)
+            return
+        builders = {"batch_matmul": self._product, "attention": self._attention, "gather": self._gather, "concat": self._concat}
+        builders.get(anchor.op, self._lines)(name, region, anchor, result)
+
+    def _append(
+        self, name: str, op: str, problem: Any, tensors: Sequence[Tensor], result: Tensor | None, like: Value,
+        region: Region | None = None, fused: Sequence[str] = (),
+    ) -> None:  # fmt: skip
+        contest, empty = self._choose(name, op, problem, region), 0 in tensors[-1].shape
+        self.jobs.append(Job(name, op, lambda: _signature(like), fused, tuple(tensors), result, contest, empty))
+
+    def pointwise(self, name: str, formula: Formula, sources: Sequence[Tensor], result: Tensor, like: Value) -> None:
+        tensors = [*(source.stretched(result.dimensions) for source in sources), result]
+        op, fused = "pointwise" if formula.steps else "copy", [step.op for step in formula.steps]
+        self._append(name, op, Pointwise(formula, *loops(tensors)), tensors, result, like, fused=fused)
+
+    def copy(self, name: str, source: Tensor, result: Tensor, like: Value) -> Tensor:
+        self.pointwise(name, Formula((source.dtype,)), [source], result, like)
+        return result
+
+    def _product(self, name: str, region: Region, node: Value, c: Tensor) -> None:
+        batch, flags = c.dimensions[:-2], (node.attributes["transpose_a"], node.attributes["transpose_b"])
+        a, b = (
+            (self._tensors[value].transposed() if flag else self._tensors[value]).stretched(batch, 2)
+            for value, flag in zip(node.operands, flags, strict=True)
+        )
+        extras = [self._tensors[value].stretched(c.dimensions) for value in region.after.inputs[1:]] if region.after else []
+        epilogue, (m, n), k = region.after and region.after.formula, c.dimensions[-2:], a.dimensions[-1]
+        constant = b.storage.constant if all(d.size_fixed for d in b.dimensions[-2:]) and not any(b.strides[:-2]) else None
+        bare = Product(
+            *(m.size, n.size, k.size),
+            *(a.matrix(), b.matrix(), c.matrix()),
+            axes=batch_axes((a, b, c)),
+            fixed=Fixed(all(d.size_fixed for d in batch), m.size_fixed, n.size_fixed, k.size_fixed),
+            weights="no" if constant is None or not constant.lasting else "own" if constant.only_multiplied else "shared",
+        )
+        tensors, fused = (a, b, c), list[str]()
+        contest = self._choose(name, node.op, bare, region)
+        # A library's call ends at the product, so its epilogue is a job of its own.
+        if epilogue and k.size and contest.winner.provider == "llvm":
+            tensors, fused = (a, b, c, *extras), [step.op for step in epilogue.steps]
+            whole = replace(bare, epilogue=epilogue, extras=tuple(x.matrix() for x in extras), axes=batch_axes(tensors, 2))
+            contest, epilogue = self._choose(name, node.op, whole, region), None
+        empty = 0 in c.shape or not k.size
+        self.jobs.append(Job(name, node.op, lambda: _signature(node), fused, tensors, c, contest, empty))
+        first = c if k.size else holding(np.zeros((), c.dtype))
+        if epilogue or not k.size:
+            self.pointwise(f"{name}.epilogue", epilogue or Formula((c.dtype,)), [first, *extras], c, region.root)
+
+    def _lines(self, name: str, region: Region, node: Value, result: Tensor) -> None:
+        assert region.before and region.after
+        axis, inputs = node.attributes["axis"], [self._tensors[value] for value in region.before.inputs]
+        like = list(result.dimensions)
+        # A reduction's result has lost the length, which one of the inputs still has.
+        lengths = [x.dimensions[axis - node.ndim] for x in inputs if x.rank >= node.ndim - axis]
+        like[axis] = next((length for length in lengths if not length.trivial), UNIT)
+        extras = [self._tensors[value] for value in region.after.inputs[1:]]
+        tensors = [tensor.stretched(like) for tensor in (*inputs, *extras, result)]
+        guide = -1 if node.op != "reduce" else max(range(len(inputs)), key=lambda i: sum(map(bool, tensors[i].strides)))
+        line = Axis(like[axis].size, tuple(tensor.strides[axis] for tensor in tensors))
+        others, outer = innermost(tensors, without=axis, guide=guide)
+        alone = all(dimension.trivial for position, dimension in enumerate(like) if position != axis)
+        along = alone or abs(line.strides[guide]) <= abs(others.strides[guide])
+        stack = Loops.of(tensors, *((others, line) if along else (line, others)), outer)
+        setting = node.attributes.get("blanks", node.attributes.get("eps", ""))
+        formulas = region.before.formula, region.after.formula
+        sizes = line.extent, like[axis].size_fixed, others.extent
+        problem = Lines(node.attributes.get("kind", node.op), setting, *formulas, along, *sizes, stack.operands, stack.axes)
+        fused = [member.op for member in region.members if member is not node]
+        self._append(name, node.op, problem, [*tensors[:-1], result], result, node, region, fused)
+
+    def _attention(self, name: str, region: Region, node: Value, result: Tensor) -> None:
+        q, k, v, *masks = (self._tensors[value] for value in node.operands)
+        if not k.shape[-2]:
+            self.copy(name, holding(np.zeros((), node.dtype)), result, node)
+            return
+        q, k, v = (
+            x if _has_contiguous_rows(x) else self.copy(f"{name}.rows", x, in_arena(x.dtype, x.dimensions), like)
+            for x, like in zip((q, k, v), node.operands, strict=False)
+        )
+        out = result if _has_contiguous_rows(result) else in_arena(result.dtype, result.dimensions)
+        masks = [mask.stretched((*out.dimensions[:-1], k.dimensions[-2])) for mask in masks]
+        groups = attention.group_size(q.shape, k.shape, v.shape)
+        *tensors, last = (_grouped(x, out.shape[-3], groups) if groups > 1 else x for x in (q, k, v, *masks, out))
+        tensors = [*(x.stretched(last.dimensions[:-2], 2) for x in tensors), last]
+        operands = tuple(
+            Operand(x.dtype, x.strides[-2], x.strides[-1] if 2 < index < len(tensors) - 1 else x.dtype.itemsize, False)
+            for index, x in enumerate(tensors)
+        )
+        sizes = q.shape[-2], k.shape[-2], q.shape[-1], v.shape[-1]
+        problem = Attention(*sizes, operands, batch_axes(tensors), **node.attributes)
+        fused = ["mask"] * len(masks) + ["causal"] * node.attributes["causal"]
+        self._append(name, node.op, problem, tensors, out, node, region, fused)
+        if out is not result:
+            self.copy(f"{name}.result", out, result, node)
+
+    def _gather(self, name: str, region: Region, node: Value, result: Tensor) -> None:
+        data, *indices = (self._tensors[value] for value in node.operands)
+        axis, aligned, rank = node.attributes["axis"], node.attributes["aligned"], indices[0].rank
+        indexed = tuple((d.size, d.stride) for d in data.dimensions[axis : axis + len(indices)])
+        for index, bounds, value in zip(indices, indexed, node.operands[1:], strict=True):
+            self._append(name, "bounds", Gather(*loops([index]), (bounds,)), [index], None, value)
+        after = data.dimensions[axis + len(indices) :]
+        data = data.having((*data.dimensions[:axis], *[UNIT] * (rank - axis * aligned), *after))
+        indices = [index.having((*index.dimensions, *[UNIT] * len(after))) for index in indices]
+        tensors = [*(x.stretched(result.dimensions) for x in (data, *indices)), result]
+        self._append(name, node.op, Gather(*loops(tensors), indexed), tensors, result, node, region)
+
+    def _concat(self, name: str, region: Region, node: Value, result: Tensor) -> None:
+        starts, axis = [0] * node.ndim, node.attributes["axis"]
+        for value in node.operands:
+            piece = self._tensors[value]
+            self.copy(name, piece, result.sliced(starts, [1] * node.ndim, piece.dimensions), value)
+            starts[axis] += piece.shape[axis]
+
+
+def _has_contiguous_rows(x: Tensor) -> bool:
+    return x.dimensions[-1].trivial or x.strides[-1] == x.dtype.itemsize
+
+
+def _grouped(x: Tensor, heads: int, groups: int) -> Tensor:
+    """With its head axis as [key heads, group]."""
+    if x.rank < 3:
+        return x
+    *batch, head, rows, columns = x.dimensions
+    split = (Dimension(heads // groups, head.stride * groups), head._replace(size=groups))
+    return x.having((*batch, *(split if head.size == heads else (head, UNIT)), rows, columns))
+
+
+def _signature(node: Value) -> str:
+    if node.op == "batch_matmul":
+        a, b = node.operands
+        return f"{node.dtype} {products.describe_product(a, b, **node.attributes)}"
+    if node.op == "attention":
+        return f"{node.dtype} {' '.join(show(operand.shape) for operand in node.operands[:3])}"
+    return f"{node.dtype} {show(node.shape)}"

@@ -1,0 +1,190 @@
+"""Recognises the ops that exporters and users spell out: the norms, GELU, SiLU and attention.
+
+Each rule is given a node whose operands are already simplified, and gives its replacement or None.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from ..graph import attention, layout, lines, pointwise
+from ..graph.pointwise import scalar
+from ..graph.value import Value
+
+_MOST_FACTORS = 6
+
+
+def _close(number: Any, expected: float) -> bool:
+    """As close as a constant written in single precision."""
+    return number is not None and abs(number - expected) <= 2e-7 * abs(expected)
+
+
+def _either_way(node: Value, op: str) -> Iterator[tuple[Value, Value]]:
+    if node.op == op:
+        left, right = node.operands
+        yield from ((left, right), (right, left))
+
+
+def _scaled(node: Value) -> tuple[float, Value]:
+    """A node as a number times another of the same shape."""
+    factor = 1.0
+    for _ in range(_MOST_FACTORS):
+        options = [(x, scalar(c)) for x, c in _either_way(node, "multiply")]
+        if node.op == "divide" and (divisor := scalar(node.operands[1])):
+            options.append((node.operands[0], 1 / divisor))
+        usable = [(x, c) for x, c in options if isinstance(c, float) and math.isfinite(c) and x.shape == node.shape]
+        if not usable:
+            break
+        node, factor = usable[0][0], factor * usable[0][1]
+    return factor, node
+
+
+def _factors(node: Value, whole: Value | None = None) -> tuple[float, list[Value]]:
+    """A short product as a number and its other factors. `whole` is not taken apart."""
+    number, found, pending = 1.0, [], [node]
+    while pending and len(found) + len(pending) <= _MOST_FACTORS:
+        item = pending.pop()
+        if item is not whole and item.op == "multiply":
+            pending += item.operands
+        elif item is not whole and item.op == "divide" and scalar(item.operands[1]):
+            number /= scalar(item.operands[1])
+            pending.append(item.operands[0])
+        elif scalar(item) is not None:
+            number *= scalar(item)
+        else:
+            found.append(item)
+    return number, found + pending
+
+
+def _is_power(node: Value, x: Value, number: float, power: int) -> bool:
+    factor, found = _factors(node, x)
+    return _close(factor, number) and len(found) == power and all(item is x for item in found)
+
+
+def _gelu_argument(gate: Value) -> tuple[str, Value] | None:
+    """For 1 + erf(x / sqrt 2) or its tanh form: which GELU that is, and x."""
+    for one, curve in _either_way(gate, "add"):
+        if scalar(one) != 1 or curve.op not in ("erf", "tanh"):
+            continue
+        (inner,) = curve.operands
+        if curve.op == "erf":
+            for x in inner.operands:
+                if _is_power(inner, x, math.sqrt(0.5), 1):
+                    return "gelu", x
+        else:
+            slope, cubic = _scaled(inner)
+            for x, rest in _either_way(cubic, "add"):
+                if _close(slope, math.sqrt(2 / math.pi)) and _is_power(rest, x, 0.044715, 3):
+                    return "gelu_tanh", x
+    return None
+
+
+def activation(node: Value) -> Value | None:
+    if node.dtype.kind != "f":
+        return None
+    for x, gate in _either_way(node, "multiply"):
+        if gate.op == "sigmoid" and gate.operands[0] is x:
+            return pointwise.apply("silu", x)
+    for gate in _factors(node)[1]:
+        if match := _gelu_argument(gate):
+            op, x = match
+            number, found = _factors(node, x)
+            if number == 0.5 and sorted(map(id, found)) == sorted((id(x), id(gate))) and x.shape == node.shape:
+                return pointwise.apply(op, x)
+    return None
+
+
+def _mean_of(node: Value) -> Value | None:
+    is_mean = node.op == "reduce" and node.attributes == {"kind": "mean", "axis": node.ndim - 1}
+    return node.operands[0] if is_mean else None
+
+
+def norm(node: Value) -> Value | None:
+    """x over the root of its mean square and epsilon, where x may have had its mean taken off."""
+    options = [node.operands] if node.op == "divide" else []
+    for x, inverse in _either_way(node, "multiply"):
+        if inverse.op == "divide" and scalar(inverse.operands[0]) == 1:
+            options.append((x, inverse.operands[1]))
+    for x, root in options:
+        for mean, eps in _either_way(root.operands[0], "add") if root.op == "sqrt" else ():
+            square, epsilon = _mean_of(mean), scalar(eps)
+            if square is None or epsilon is None or not epsilon >= 0 or x.shape != node.shape:
+                continue
+            if square.op == "multiply" and all(operand is x for operand in square.operands):
+                centred = x.op == "subtract" and _mean_of(x.operands[1]) is x.operands[0]
+                op, source = ("layer_norm", x.operands[0]) if centred else ("rms_norm", x)
+                return lines.normalize(op, source, None, None, epsilon)
+    return None
+
+
+def blanked_softmax(node: Value) -> Value | None:
+    """where(isnan(p), 0, p). A softmax's line is all NaN or has none."""
+    test, zero, weights = node.operands
+    if weights.op == "softmax" and test.op == "isnan" and test.operands[0] is weights and scalar(zero) == 0:
+        fits = weights.shape == node.shape
+        return lines.softmax(weights.operands[0], weights.attributes["axis"], "any") if fits else None
+    return None
+
+
+def fused_attention(node: Value) -> Value | None:
+    weights, v = _matrices(node)
+    if weights.op != "softmax" or weights.attributes["axis"] != weights.ndim - 1:
+        return None
+    (scores,) = weights.operands
+    for rest, biases in [*((rest, [bias]) for rest, bias in _either_way(scores, "add")), (scores, [])]:
+        rest, kept, hidden = _hidden(rest)
+        scale, product = _scaled(rest)
+        if product.op != "batch_matmul" or product.shape != scores.shape:
+            continue
+        (q_scale, q), (k_scale, k) = map(_scaled, _matrices(product))
+        depths_known = isinstance(q.shape[-1], int) and isinstance(v.shape[-1], int) and q.shape[-1]
+        if depths_known and q.dtype == k.dtype == v.dtype == scores.dtype == node.dtype and v.shape[:-2] in (scores.shape[:-2], ()):
+            masks = [mask for mask in (*kept, *biases) if not _changes_nothing(mask)]
+            settings = {"scale": scale * q_scale * k_scale, "hidden": hidden, "blanks": weights.attributes["blanks"]}
+            k, v = _ungrouped(q, k.mT, v)
+            return attention.node(q, k, v, masks, causal=False, **settings)
+    return None
+
+
+def _matrices(product: Value) -> list[Value]:
+    flags = product.attributes["transpose_a"], product.attributes["transpose_b"]
+    return [operand.mT if flag else operand for operand, flag in zip(product.operands, flags, strict=True)]
+
+
+def _hidden(scores: Value) -> tuple[Value, list[Value], float]:
+    """Under a `where` that puts a number in some places: the scores, the mask of those kept, and the number."""
+    if scores.op == "where":
+        mask, then, otherwise = scores.operands
+        if scalar(otherwise) is not None:
+            return then, [mask], scalar(otherwise)
+        if scalar(then) is not None:
+            return otherwise, [~mask], scalar(then)
+    return scores, [], -math.inf
+
+
+def _changes_nothing(mask: Value) -> bool:
+    while mask.op == "broadcast":
+        mask = mask.operands[0]
+    return mask.op == "constant" and bool((mask.attributes["load"]() == (mask.dtype == bool)).all())
+
+
+def _ungrouped(q: Value, k: Value, v: Value) -> list[Value]:
+    """Keys and values as they were before each head was repeated for its group of queries."""
+    sources = []
+    for x in (k, v):
+        repeated = x.operands[0] if x.op == "reshape" else x
+        if repeated.op != "broadcast" or repeated.ndim != x.ndim + 1 or x.ndim < 3:
+            return [k, v]
+        (source,) = repeated.operands
+        if source.shape != (*x.shape[:-3], repeated.shape[-4], 1, *x.shape[-2:]):
+            return [k, v]
+        sources.append(layout.squeeze(source, -3))
+    shares = sources[0].shape[-3] == sources[1].shape[-3] == 1 or attention.group_size(q.shape, *(x.shape for x in sources)) > 1
+    return sources if shares and q.ndim > 2 and q.shape[-3] == k.shape[-3] == v.shape[-3] else [k, v]
+
+
+RULES: dict[str, tuple[Callable[[Value], Value | None], ...]] = {
+    "multiply": (activation, norm),
+    "divide": (activation, norm),
+    "where": (blanked_softmax,),
+}

@@ -1,0 +1,93 @@
+"""Gathers, and the check of their indices that runs first."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from ..codegen.builder import Function
+from ..codegen.formulas import Formula
+from ..codegen.kernel import Frame, Kernel, Launch
+from ..codegen.values import I64, Index, Value, choose, maximum, minimum
+from ..codegen.vectors import Vectors
+from ..core.cpus import CPU
+from . import pointwise
+from .matrix import Matrix
+from .numbers import Layout, assemble, late, separate
+from .pointwise import Cut, Expression
+from .problem import Gather, count
+from .worklist import Worklist, batch_arguments
+
+
+class Schedule(NamedTuple):
+    cut: Cut
+    layouts: tuple[Layout, ...]  # of the data, each tensor of indices and the result; or of indices alone
+    indexed: tuple[tuple[Index, Index], ...]  # the size and stride of each indexed axis
+
+
+def launch(problem: Gather, cpu: CPU, threads: int) -> Launch:
+    cut = Cut.of(problem.rows, problem.columns, min(problem.columns, pointwise.TASK_ELEMENTS))
+    layouts = tuple(Layout.by_kind(operand, False) for operand in problem.operands)
+    indexed = tuple((late(size), late(stride)) for size, stride in problem.indexed)
+    schedule, arguments = separate(Schedule(cut, layouts, indexed))
+    items, checks = count(problem.axes), len(layouts) == 1
+    cycles = items * problem.rows * (30 + problem.columns / (1 if layouts[-1 if checks else 1].column_stride else 2))
+    kernel, arguments = (Bounds if checks else Gathering)(schedule), arguments + batch_arguments(problem.axes)
+    return Launch(kernel, tuple(range(len(layouts))), arguments, items * cut.tasks, cycles, may_fail=checks)
+
+
+def failed_index(status: int) -> int:
+    """The index that made `Bounds` give this status."""
+    return status if status < 0 else status - 1
+
+
+@dataclass(frozen=True)
+class Bounds(Kernel):
+    schedule: Schedule
+
+    def summary(self) -> str:
+        return "checks each index"
+
+    def emit(self, f: Function, frame: Frame) -> None:
+        s, arguments = assemble(self.schedule, frame.arguments)
+        ((size, _),), (layout,) = s.indexed, s.layouts
+        for (address,), down, across in Worklist(f, frame, arguments, 1).tasks(s.cut.blocks):
+            top, left, rows, columns = s.cut.block(down, across)
+            for row in f.range(top, top + rows):
+                for column in f.range(left, left + columns):
+                    index = _index(f, Matrix(address, *layout).at(row, column))
+                    for _ in f.when((index >= size) | (index < (0 if layout.dtype.kind == "u" else 0 - size))):
+                        f.finish(choose(index < 0, index, index + 1))
+
+
+@dataclass(frozen=True)
+class Gathering(Kernel):
+    schedule: Schedule
+
+    def summary(self) -> str:
+        return "copies rows" if self._by_rows else "copies elements"
+
+    @property
+    def _by_rows(self) -> bool:
+        return all(layout.column_stride == 0 for layout in self.schedule.layouts[1:-1])
+
+    def emit(self, f: Function, frame: Frame) -> None:
+        s, arguments = assemble(self.schedule, frame.arguments)
+        for addresses, down, across in Worklist(f, frame, arguments, len(s.layouts)).tasks(s.cut.blocks):
+            top, left, rows, columns = s.cut.block(down, across)
+            matrices = [Matrix(address, *layout) for address, layout in zip(addresses, s.layouts, strict=True)]
+            for row in f.range(top, top + rows):
+                for column in [left] if self._by_rows else f.range(left, left + columns):
+                    data, *indices, target = (matrix.at(row, column) for matrix in matrices)
+                    for matrix, (size, stride) in zip(indices, s.indexed, strict=True):
+                        index = _index(f, matrix)
+                        # Clipped although checked, as another thread may have changed it since.
+                        clipped = maximum(minimum(choose(index < 0, index + size, index), size - 1), 0)
+                        data = data._replace(address=data.address + clipped * stride)
+                    copy = Expression(Formula((data.dtype,)), (data,))
+                    pointwise.apply(f, copy, target, 1, columns if self._by_rows else 1)
+
+
+def _index(f: Function, matrix: Matrix) -> Value:
+    loaded = Vectors(f.cpu, np.dtype(np.int64), 1).load(matrix.address, matrix.dtype, 1)
+    return loaded.cast("bitcast", I64)

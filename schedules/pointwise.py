@@ -1,0 +1,134 @@
+"""Applies a formula to strided matrices: as a kernel of its own, and as the epilogue of others."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from ..codegen.builder import Function
+from ..codegen.formulas import Formula
+from ..codegen.kernel import Frame, Kernel, Launch
+from ..codegen.values import Index, Value, minimum
+from ..codegen.vectors import Vectors
+from ..core.cpus import CPU
+from .matrix import Matrix, load_row, spans
+from .numbers import Layout, assemble, late, separate
+from .problem import Operand, Pointwise, count
+from .shapes import ceil_div
+from .worklist import Blocks, Worklist, batch_arguments
+
+TASK_ELEMENTS = 4096
+
+
+class Expression(NamedTuple):
+    """A formula in generated code, with the matrices of its inputs, or of all but a first one that is given."""
+
+    formula: Formula
+    inputs: tuple[Matrix, ...]
+
+    def at(self, row: Index, column: Index) -> "Expression":
+        return self._replace(inputs=tuple(matrix.at(row, column) for matrix in self.inputs))
+
+    def compute(self, vectors: Vectors, count: Index, *first: Value) -> Value:
+        """The start of the first row."""
+        loaded = (load_row(vectors._replace(dtype=matrix.dtype), matrix, count) for matrix in self.inputs)
+        return self.formula.evaluate(vectors, [*first, *loaded])
+
+    def after(self, first: Matrix) -> "Expression":
+        return self._replace(inputs=(first, *self.inputs))
+
+
+class Fused(NamedTuple):
+    """An expression's part of a schedule."""
+
+    formula: Formula
+    layouts: tuple[Layout, ...]
+
+    @staticmethod
+    def of(formula: Formula, operands: Sequence[Operand], fixed: bool = False) -> "Fused":
+        return Fused(formula, tuple(Layout.by_kind(operand, fixed and operand.fixed) for operand in operands))
+
+    def bind(self, addresses: Sequence[Value]) -> Expression:
+        pairs = zip(addresses, self.layouts, strict=True)
+        return Expression(self.formula, tuple(Matrix(address, *layout) for address, layout in pairs))
+
+
+def vectors_for(cpu: CPU, formula: Formula, target: Matrix, columns: Index) -> Vectors:
+    """Several registers wide, so that the steps of a long formula overlap."""
+    width = cpu.vector_bytes // formula.itemsize * (4 if 8 <= formula.cycles < 100 else 2)
+    vectors = Vectors(cpu, target.dtype, width if target.by_rows is True else 1)
+    return vectors.narrowed(columns) if isinstance(columns, int) else vectors
+
+
+def apply(f: Function, expression: Expression, target: Matrix, rows: Index, columns: Index) -> None:
+    vectors = vectors_for(f.cpu, expression.formula, target, columns)
+    for row in f.range(rows):
+        for column, filled in spans(f, columns, vectors.width):
+            vectors.store(target.element(row, column), expression.at(row, column).compute(vectors, filled), filled)
+
+
+class Cut(NamedTuple):
+    """A matrix as tasks of about equal size."""
+
+    rows: Index
+    columns: Index
+    height: Index
+    width: Index
+    blocks: Blocks
+
+    @staticmethod
+    def of(rows: int, columns: int, width: int, elements: int = TASK_ELEMENTS, fixed: bool = False) -> "Cut":
+        """Blocks are `width` wide, and as tall as it takes to hold so many elements."""
+        height = ceil_div(elements, width)
+        blocks = Blocks(late(ceil_div(rows, height), fixed), late(ceil_div(columns, width), fixed))
+        return Cut(late(rows, fixed), late(columns, fixed), late(height, fixed), late(width, fixed), blocks)
+
+    @property
+    def tasks(self) -> int:
+        return int(self.blocks.rows) * int(self.blocks.columns)
+
+    def block(self, down: Index, across: Index) -> tuple[Index, Index, Index, Index]:
+        """Its first row and column, and how many it has of each."""
+        row, column = down * self.height, across * self.width
+        return row, column, minimum(self.height, self.rows - row), minimum(self.width, self.columns - column)
+
+
+class Schedule(NamedTuple):
+    cut: Cut
+    fused: Fused
+    target: Layout
+
+
+def cycles(formula: Formula, elements: int, cpu: CPU) -> float:
+    return elements * formula.itemsize / cpu.vector_bytes * (1 + formula.cycles)
+
+
+def launch(problem: Pointwise, cpu: CPU, threads: int) -> Launch:
+    *sources, target = problem.operands
+    rows, columns, fixed = problem.rows, problem.columns, problem.exact
+    cut = Cut.of(rows, columns, min(columns, TASK_ELEMENTS), fixed=fixed)
+    schedule, arguments = separate(Schedule(cut, Fused.of(problem.formula, sources, fixed), Layout.by_kind(target, fixed)))
+    items, order = count(problem.axes), tuple(range(len(problem.operands)))
+    cost = cycles(problem.formula, items * rows * columns, cpu) + items * rows * 4
+    return Launch(Mapping(schedule), order, arguments + batch_arguments(problem.axes), items * cut.tasks, cost)
+
+
+@dataclass(frozen=True)
+class Mapping(Kernel):
+    schedule: Schedule
+
+    def summary(self) -> str:
+        return "one vectorised pass" if self.schedule.fused.formula.steps else "strided copy"
+
+    def emit(self, f: Function, frame: Frame) -> None:
+        s, arguments = assemble(self.schedule, frame.arguments)
+        for addresses, down, across in Worklist(f, frame, arguments, len(s.fused.layouts) + 1).tasks(s.cut.blocks):
+            _task(f, s, addresses, down, across)
+
+    def emit_item(self, f: Function, addresses: list[Value], scratch: Value) -> None:
+        _task(f, self.schedule, addresses, 0, 0)
+
+
+def _task(f: Function, s: Schedule, addresses: list[Value], down: Index, across: Index) -> None:
+    row, column, rows, columns = s.cut.block(down, across)
+    target = Matrix(addresses[-1], *s.target).at(row, column)
+    apply(f, s.fused.bind(addresses[:-1]).at(row, column), target, rows, columns)
