@@ -2,13 +2,16 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint bench
+.PHONY: demo test test-exports lint bench
 
 demo: $(VENV)/has-base
 	$(BIN)/python examples/demo.py
 
 test: lint
 	$(BIN)/pytest
+
+test-exports: $(VENV)/has-exporters
+	TEST_EXPORTS=1 $(BIN)/pytest tests/test_exports.py
 
 # mypy cannot see through an editable install's folder mapping, so it checks a real one.
 lint: $(VENV)/has-test

@@ -1,12 +1,45 @@
 """A tensor compiler for batched matrix products, and the graphs round them."""
 
-from stratagemm.frontends import operators as _operators
-from stratagemm.core.errors import ArgumentError, DTypeError, Error, ModelError, OutOfMemoryError, OutOfRangeError, SelectionError, ShapeError, TargetError, UnavailableError, UnusedLibraryWarning
+from stratagemm.core.errors import (
+    ArgumentError,
+    DTypeError,
+    Error,
+    ModelError,
+    OutOfMemoryError,
+    OutOfRangeError,
+    SelectionError,
+    ShapeError,
+    TargetError,
+    UnavailableError,
+    UnusedLibraryWarning,
+)
 from stratagemm.core.target import Target
+from stratagemm.frontends import operators as _operators
 from stratagemm.frontends.dispatch import explain
 from stratagemm.frontends.jit import jit
 from stratagemm.frontends.onnx import from_onnx
-from stratagemm.frontends.operators import astype, attention, batch_matmul, broadcast_to, clip, concat, cumsum, dense, expand_dims, gelu, layer_norm, log_softmax, matmul, reshape, rms_norm, softmax, squeeze, take, take_along_axis, transpose
+from stratagemm.frontends.operators import (
+    astype,
+    attention,
+    batch_matmul,
+    broadcast_to,
+    clip,
+    concat,
+    cumsum,
+    dense,
+    expand_dims,
+    gelu,
+    layer_norm,
+    log_softmax,
+    matmul,
+    reshape,
+    rms_norm,
+    softmax,
+    squeeze,
+    take,
+    take_along_axis,
+    transpose,
+)
 from stratagemm.frontends.settings import get_num_threads, set_num_threads
 from stratagemm.graph.ir import Graph
 from stratagemm.graph.value import Value
@@ -26,17 +59,19 @@ __all__ = [
 
 concatenate = concat
 sum, mean, prod, max, min = map(_operators.reduction, ("sum", "mean", "prod", "max", "min"))
-add, subtract, multiply, divide = map(_operators.elementwise, ('add', 'subtract', 'multiply', 'divide'))
-floor_divide, remainder, fmod, power = map(_operators.elementwise, ('floor_divide', 'remainder', 'fmod', 'power'))
-maximum, minimum, where = map(_operators.elementwise, ('maximum', 'minimum', 'where'))
-negative, sign, sqrt = map(_operators.elementwise, ('negative', 'sign', 'sqrt'))
-floor, ceil, rint = map(_operators.elementwise, ('floor', 'ceil', 'rint'))
-exp, expm1, log, log1p = map(_operators.elementwise, ('exp', 'expm1', 'log', 'log1p'))
-tanh, erf, sigmoid, silu, relu = map(_operators.elementwise, ('tanh', 'erf', 'sigmoid', 'silu', 'relu'))
-sin, cos, tan, sinh, cosh = map(_operators.elementwise, ('sin', 'cos', 'tan', 'sinh', 'cosh'))
-arcsin, arccos, arctan = map(_operators.elementwise, ('arcsin', 'arccos', 'arctan'))
-arcsinh, arccosh, arctanh = map(_operators.elementwise, ('arcsinh', 'arccosh', 'arctanh'))
-equal, not_equal, isnan, isinf = map(_operators.elementwise, ('equal', 'not_equal', 'isnan', 'isinf'))
-less, less_equal = map(_operators.elementwise, ('less', 'less_equal'))
-greater, greater_equal = map(_operators.elementwise, ('greater', 'greater_equal'))
+add, subtract, multiply, divide = map(_operators.elementwise, ("add", "subtract", "multiply", "divide"))
+floor_divide, remainder, fmod, power = map(
+    _operators.elementwise, ("floor_divide", "remainder", "fmod", "power")
+)
+maximum, minimum, where = map(_operators.elementwise, ("maximum", "minimum", "where"))
+negative, sign, sqrt = map(_operators.elementwise, ("negative", "sign", "sqrt"))
+floor, ceil, rint = map(_operators.elementwise, ("floor", "ceil", "rint"))
+exp, expm1, log, log1p = map(_operators.elementwise, ("exp", "expm1", "log", "log1p"))
+tanh, erf, sigmoid, silu, relu = map(_operators.elementwise, ("tanh", "erf", "sigmoid", "silu", "relu"))
+sin, cos, tan, sinh, cosh = map(_operators.elementwise, ("sin", "cos", "tan", "sinh", "cosh"))
+arcsin, arccos, arctan = map(_operators.elementwise, ("arcsin", "arccos", "arctan"))
+arcsinh, arccosh, arctanh = map(_operators.elementwise, ("arcsinh", "arccosh", "arctanh"))
+equal, not_equal, isnan, isinf = map(_operators.elementwise, ("equal", "not_equal", "isnan", "isinf"))
+less, less_equal = map(_operators.elementwise, ("less", "less_equal"))
+greater, greater_equal = map(_operators.elementwise, ("greater", "greater_equal"))
 abs = _operators.elementwise("abs", "absolute")

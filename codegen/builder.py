@@ -49,7 +49,12 @@ class Unit:
             f'attributes #0 = {{ nounwind "tune-cpu"="{tuning}" '
             f'"min-legal-vector-width"="{cpu.vector_bytes * 8}" "prefer-vector-width"="512" }}'
         )
-        parts = [f'target triple = "{cpu.triple}"', *self._globals.values(), *map(str, self._functions), attributes]
+        parts = [
+            f'target triple = "{cpu.triple}"',
+            *self._globals.values(),
+            *map(str, self._functions),
+            attributes,
+        ]
         return "\n\n".join(parts) + "\n"
 
 

@@ -149,7 +149,9 @@ FORMULAS: dict[str, Callable[..., Value]] = {
     "subtract": lambda _, x, y: x - y,
     "multiply": _multiply,
     "divide": _divide,
-    "truncate_divide": lambda v, x, y: maths.rounded("trunc", x / y) if x.type.is_float else _integer_division(v, x, y)[0],
+    "truncate_divide": lambda v, x, y: (
+        maths.rounded("trunc", x / y) if x.type.is_float else _integer_division(v, x, y)[0]
+    ),
     "floor_divide": _floor_divide,
     "remainder": _remainder,
     "fmod": _fmod,

@@ -16,7 +16,9 @@ from .values import PTR, WORD, Type, Value, choose
 LN2 = math.log(2)
 # Code refers to no outside symbol, which could abort the loader. It fills in a table of these instead.
 LIBM_TABLE = "libm"
-_LIBM_NAMES = "sin cos tan asin acos atan sinh cosh asinh acosh atanh expm1 log1p pow fmod floor ceil rint trunc"
+_LIBM_NAMES = (
+    "sin cos tan asin acos atan sinh cosh asinh acosh atanh expm1 log1p pow fmod floor ceil rint trunc"
+)
 LIBM = [name + suffix for name in _LIBM_NAMES.split() for suffix in ("", "f")]
 
 
@@ -77,7 +79,9 @@ def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
 @functools.cache
 def _fit(function: Callable[[float], float], centre: float, radius: float, terms: int) -> list[float]:
     """Coefficients in `x - centre` of the polynomial through the function's Chebyshev points."""
-    series = np.polynomial.chebyshev.chebinterpolate(np.vectorize(lambda t: function(centre + radius * t)), terms - 1)
+    series = np.polynomial.chebyshev.chebinterpolate(
+        np.vectorize(lambda t: function(centre + radius * t)), terms - 1
+    )
     return [float(c) / radius**power for power, c in enumerate(np.polynomial.chebyshev.cheb2poly(series))]
 
 
@@ -96,16 +100,31 @@ def _exp_parts(x: Value) -> tuple[Value, Value]:
 
 
 def _power_of_two(n: Value, like: Value) -> Value:
-    """Gives 0 one step below the normal exponents, and infinity one step above."""
     form = _format(like)
     return (n + form.bias).shifted("shl", form.mantissa).cast("bitcast", like.type)
 
 
+def _exp2_slope(f: float) -> float:
+    return math.expm1(f * LN2) / f if abs(f) > 1e-9 else LN2
+
+
+def _exp2_parts(x: Value, factor: float = 1) -> tuple[Value, Value]:
+    """Two numbers whose product is 2**(x factor), for results that need not be right to the last bit.
+
+    The exponent must be within the normal range, or one step below, where the result is 0.
+    """
+    form = _format(x)
+    magic = 1.5 * 2.0**form.mantissa + form.bias
+    shifted = x + magic if factor == 1 else fma(x, factor, magic)
+    fraction = x - (shifted - magic) if factor == 1 else fma(x, factor, magic - shifted)
+    scale = _bits(shifted).shifted("shl", form.mantissa).cast("bitcast", x.type)
+    return polynomial(fraction, [1, *_fit(_exp2_slope, 0, 0.5, form.exp_terms)]), scale
+
+
 def exp_nonpositive(x: Value) -> Value:
-    """exp for x <= 0, with results below twice the least normal number flushed to 0."""
-    n, rest = _exp_parts(at_least(x, -_format(x).bias * LN2))
-    scale = _power_of_two(n, x)
-    return fma(rest, scale, scale)
+    """For softmax, where x <= 0: within (3 + |x| / 2) epsilon, relative, and 0 below the normal numbers."""
+    near_one, scale = _exp2_parts(at_least(x, -_format(x).bias * LN2), 1 / LN2)
+    return near_one * scale
 
 
 def exp(x: Value) -> Value:
@@ -145,7 +164,9 @@ def log(x: Value) -> Value:
     n, s = choose(subnormal, n - form.mantissa, n), (m - 1) / (m + 1)
     tail = polynomial(s * s, [2 / (2 * power + 3) for power in range(form.log_terms)]) * (s * s)
     result = fma(n, form.ln2[0], fma(n, form.ln2[1], fma(s, tail - (m - 1), m - 1)))
-    special = choose(x.compare("eq", 0), f.value(-math.inf, x.type), choose(x < 0, f.value(math.nan, x.type), x))
+    special = choose(
+        x.compare("eq", 0), f.value(-math.inf, x.type), choose(x < 0, f.value(math.nan, x.type), x)
+    )
     return choose((x > 0) & (x < math.inf), result, special)
 
 
@@ -153,17 +174,20 @@ def _log_erfc_slope(a: float) -> float:
     return (math.log1p(-math.erf(a)) if a < 0.5 else math.log(math.erfc(a))) / a
 
 
-def _log_erfc(a: Value, stretch: float) -> Value:
-    """log(erfc(a * stretch)), for a from 0 to the limit."""
+def _log_erfc(a: Value, stretch: float = 1, unit: float = 1) -> Value:
+    """log(erfc(a * stretch)) / (a * unit), for a from 0 to the limit."""
     form = _format(a)
     centre = form.erfc_limit / 2
     slope = _fit(_log_erfc_slope, centre, centre, form.erfc_terms)
-    return polynomial(a - centre / stretch, [c * stretch ** (power + 1) for power, c in enumerate(slope)]) * a
+    return polynomial(
+        a - centre / stretch, [c * stretch ** (power + 1) / unit for power, c in enumerate(slope)]
+    )
 
 
 def erf(x: Value) -> Value:
     """Within 16 epsilon, relative. It is -expm1(log erfc |x|)."""
-    n, rest = _exp_parts(_log_erfc(at_most(intrinsic("fabs", x), _format(x).erfc_limit), 1))
+    a = at_most(intrinsic("fabs", x), _format(x).erfc_limit)
+    n, rest = _exp_parts(_log_erfc(a) * a)
     scale = _power_of_two(n, x)
     return intrinsic("copysign", fma(rest, scale, scale - 1), x)
 
@@ -172,15 +196,16 @@ def gelu(x: Value) -> Value:
     """Within 8 epsilon of |x|. It is max(x, 0) - |x| erfc(|x| / sqrt 2) / 2."""
     limit, a = _format(x).erfc_limit * math.sqrt(2), intrinsic("fabs", x)
     a = choose(a < limit, a, 0)
-    n, rest = _exp_parts(_log_erfc(a, math.sqrt(0.5)))
-    half = _power_of_two(n - 1, x)
-    return fma(fma(rest, half, half), -a, at_least(x, 0))
+    near_one, scale = _exp2_parts(fma(_log_erfc(a, math.sqrt(0.5), LN2), a, -1))
+    return fma(near_one * scale, -a, at_least(x, 0))
 
 
 def gelu_tanh(x: Value) -> Value:
-    """Within 4 epsilon of |x|. (1 + tanh u) / 2 is sigmoid(2 u)."""
-    slope = 2 * math.sqrt(2 / math.pi)
-    return gated(x, fma(x * x, slope * 0.044715, slope) * x)
+    """Within 4 epsilon of |x|. (1 + tanh u) / 2 is 1 / (1 + exp(-2 u))."""
+    form, slope = _format(x), -2 * math.sqrt(2 / math.pi) / LN2
+    x = at_least(x, -((form.bias / 2 / (-slope * 0.044715)) ** (1 / 3)))  # the result is 0 long before
+    near_one, scale = _exp2_parts(at_least(fma(x * x, slope * 0.044715, slope) * x, -form.bias))
+    return x / fma(near_one, scale, 1)
 
 
 def rounded(how: str, x: Value) -> Value:

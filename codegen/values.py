@@ -64,7 +64,7 @@ class Value:
     def __sub__(self, other: "Value | float") -> "Value":
         return self if other == 0 else self.apply("fsub" if self.type.is_float else "sub", other)
 
-    def __rsub__(self, other: int) -> "Value":
+    def __rsub__(self, other: float) -> "Value":
         return self.function.value(other, self.type) - self
 
     def __mul__(self, other: "Value | float") -> "Value":

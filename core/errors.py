@@ -41,7 +41,9 @@ class OutOfRangeError(Error, IndexError):
 
     @classmethod
     def of(cls, node: str, index: int, size: int) -> "OutOfRangeError":
-        return cls(f"{node!r}: index {index} is outside the range {-size} to {size - 1} of an axis of size {size}")
+        return cls(
+            f"{node!r}: index {index} is outside the range {-size} to {size - 1} of an axis of size {size}"
+        )
 
 
 class ModelError(Error, ValueError):

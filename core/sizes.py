@@ -27,7 +27,9 @@ def as_shape(shape: Any, what: str) -> Shape:
         raise ShapeError(f"{what}: the shape must be a tuple of sizes and names, got {shape!r}")
     if len(shape) > MAX_RANK:
         raise ShapeError(f"{what}: rank {len(shape)} is above the limit of {MAX_RANK}")
-    checked = tuple([size if type(size) is int and size >= 0 else _as_size_or_name(size, what) for size in shape])
+    checked = tuple(
+        [size if type(size) is int and size >= 0 else _as_size_or_name(size, what) for size in shape]
+    )
     if math.prod(size for size in checked if isinstance(size, int) and size) > MAX_ELEMENTS:
         raise ShapeError(f"{what}: {show(checked)} is above the limit of 2**58 elements")
     return checked

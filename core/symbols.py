@@ -93,7 +93,7 @@ class Symbol(str):
         raise UndecidableError(f"whether {self} is at least {other} is known only at call time")
 
     def __gt__(self, other: Any) -> bool:
-        return self >= other + 1
+        return bool(self >= other + 1)
 
     def __lt__(self, other: Any) -> bool:
         return not self >= other
@@ -148,7 +148,7 @@ def _cancel(dividend: Terms, divisor: Terms) -> Terms | None:
         first = dict([max(divisor.items(), key=_rank)]) if divisor else None
         for term in dividend.items() if first else ():
             guess = _cancel(dict([term]), first or {})
-            if guess and _from_terms(guess) * _from_terms(divisor) == _from_terms(dividend):
+            if guess and operator.mul(_from_terms(guess), _from_terms(divisor)) == _from_terms(dividend):
                 return guess
         return None
     ((common, common_scale),) = divisor.items()
@@ -181,7 +181,7 @@ def _rank(term: tuple[tuple[Factor, ...], int]) -> tuple[int, list[str]]:
     return -len(term[0]), [factor.text for factor in term[0]]
 
 
-def _from_terms(terms: Terms) -> Any:
+def _from_terms(terms: Terms) -> Size:
     terms = dict(sorted(((factors, scale) for factors, scale in terms.items() if scale), key=_rank))
     if not any(terms):
         return terms.get((), 0)

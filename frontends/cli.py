@@ -5,6 +5,7 @@ import re
 import sys
 import warnings
 from dataclasses import asdict
+from pathlib import Path
 from typing import Annotated, Any
 
 import numpy as np
@@ -18,9 +19,13 @@ from ..core.errors import Error, ShapeError
 from ..core.sizes import Shape
 from ..graph import products
 from ..graph.ir import Graph
+from ..core.target import Target
+from ..lowering.explaining import explain_sizes
+from ..lowering.planner import Planner
+from . import models
 from . import doctor as checkup
-from . import dispatch
 from .bench import time_product
+from .onnx import from_onnx
 from .settings import set_num_threads
 
 app = typer.Typer(
@@ -36,11 +41,13 @@ DTypeName = Annotated[str, typer.Option(help="float32, float64, complex64, compl
 TargetText = Annotated[str, typer.Option(help='Such as "llvm -libs=mkl,cblas".')]
 TransposeA = Annotated[bool, typer.Option("--transpose-a", help="Swap the first operand's last two axes.")]
 TransposeB = Annotated[bool, typer.Option("--transpose-b", help="Swap the second operand's last two axes.")]
+Sizes = Annotated[list[str] | None, typer.Option(help="A named size's value, as batch=8. Repeat it for others.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
 @app.command()
-def doctor(as_json: AsJson = False) -> None:
+def doctor(as_json: Sizes = Annotated[list[str] | None, typer.Option(help="A named size's value, as batch=8. Repeat it for others.")]
+AsJson = False) -> None:
     """Show the CPU, the threads, the cache, and which libraries were found."""
     found = checkup.report()
     print(json.dumps(found, indent=2) if as_json else checkup.describe(found))
@@ -48,17 +55,47 @@ def doctor(as_json: AsJson = False) -> None:
 
 @app.command()
 def explain(
-    a: First,
-    b: Second,
+    a: Annotated[str, typer.Argument(help="An ONNX file, or the first operand's shape: 12x128x64 or batch,128,64.")],
+    b: Annotated[str | None, typer.Argument(help="The second operand's shape.")] = None,
     dtype: DTypeName = "float32",
     target: TargetText = "llvm",
     transpose_a: TransposeA = False,
     transpose_b: TransposeB = False,
-    as_json: AsJson = False,
+    size: Sizes = None,
+    full: Annotated[bool, typer.Option("--full", help="List every candidate, even in a large graph.")] = False,
+    as_json: Sizes = Annotated[list[str] | None, typer.Option(help="A named size's value, as batch=8. Repeat it for others.")]
+AsJson = False,
 ) -> None:
-    """Show which implementation would serve A @ B, and why. Compiles nothing."""
-    explanation = dispatch.explain(_graph(a, b, dtype, transpose_a, transpose_b), target=target)
-    print(json.dumps(explanation.to_dict(), indent=2) if as_json else explanation)
+    """Show which implementation would serve each node of a model, or A @ B, and why. Compiles nothing."""
+    graph = from_onnx(a) if b is None else _graph(a, b, dtype, transpose_a, transpose_b)
+    explanation = explain_sizes(Planner(graph, Target.parse(target)), _sizes(size))
+    print(json.dumps(explanation.to_dict(), indent=2) if as_json else explanation.text(full))
+
+
+@app.command()
+def run(
+    model: Annotated[Path, typer.Argument(help="An ONNX file.")],
+    given: Annotated[
+        list[str] | None, typer.Option("--input", help="NAME=FILE.npy, or an .npz file of inputs. Others are made up.")
+    ] = None,
+    size: Sizes = None,
+    output: Annotated[Path | None, typer.Option(help="Save the results in this .npz file.")] = None,
+    target: TargetText = "llvm",
+    threads: Annotated[int | None, typer.Option(help="How many to use.")] = None,
+    as_json: Sizes = Annotated[list[str] | None, typer.Option(help="A named size's value, as batch=8. Repeat it for others.")]
+AsJson = False,
+) -> None:
+    """Compile a model, run it, and show its results' shapes and its time."""
+    set_num_threads(threads)
+    report = models.run(from_onnx(model), target, given or [], _sizes(size), output)
+    print(json.dumps(report, indent=2) if as_json else models.describe(report))
+
+
+def _sizes(texts: list[str] | None) -> dict[str, int]:
+    matches = {text: re.fullmatch(r"\s*(\w+)\s*=\s*([0-9]{1,18})\s*", text) for text in texts or ()}
+    for text in (text for text, match in matches.items() if not match):
+        raise ShapeError(f"cannot read the size {text!r}. Write it as batch=8")
+    return {match[1]: int(match[2]) for match in matches.values() if match}
 
 
 @app.command()
@@ -70,7 +107,8 @@ def bench(
     transpose_a: TransposeA = False,
     transpose_b: TransposeB = False,
     threads: Annotated[int | None, typer.Option(help="For every implementation, NumPy's included.")] = None,
-    as_json: AsJson = False,
+    as_json: Sizes = Annotated[list[str] | None, typer.Option(help="A named size's value, as batch=8. Repeat it for others.")]
+AsJson = False,
 ) -> None:
     """Check and time every implementation that accepts A @ B, beside NumPy."""
 
@@ -104,7 +142,7 @@ def bench(
     Console().print(table)
 
 
-def parse_shape(text: str) -> Shape:
+def parse_shape(text: str) -> tuple[int | str, ...]:
     inner = text.strip().strip("[]()")
     # Between commas a name may contain an x.
     pieces = inner.removesuffix(",").split(",") if "," in inner else re.split("[xX*\u00d7]", inner)

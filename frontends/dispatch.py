@@ -25,16 +25,26 @@ class Asking:
     target: TargetLike
 
 
-def call(op: eager.Op, operands: Sequence[Any], options: Sequence[Any], out: Any, target: Any, weak: bool = False) -> Any:
+def call(
+    op: eager.Op, operands: Sequence[Any], options: Sequence[Any], out: Any, target: Any, weak: bool = False
+) -> Any:
     """`op(*operands, *options)`. An operand of None stays None, and with `weak` so does a Python number."""
     passed = [operand is None or (weak and pointwise.is_number(operand)) for operand in operands]
-    passed[0] &= operands[0] is not None and not all(passed)
+    passed[0] &= operands[0] is not None and not all(passed)  # something must be a tensor
     graph = next((operand.graph for operand in operands if type(operand) is Value), None)
     if graph is not None:
         if out is not None or target != DEFAULT_TARGET:
-            raise ArgumentError("out= and target= are for arrays. For a graph, give them to the module and to compile")
-        return op(*(x if as_it_is else graph.lift(x) for x, as_it_is in zip(operands, passed, strict=True)), *options)
-    arguments = [*(x if as_it_is else eager.ARRAY for x, as_it_is in zip(operands, passed, strict=True)), *options]
+            raise ArgumentError(
+                "out= and target= are for arrays. For a graph, give them to the module and to compile"
+            )
+        return op(
+            *(x if as_it_is else graph.lift(x) for x, as_it_is in zip(operands, passed, strict=True)),
+            *options,
+        )
+    arguments = [
+        *(x if as_it_is else eager.ARRAY for x, as_it_is in zip(operands, passed, strict=True)),
+        *options,
+    ]
     given = [x for x, as_it_is in zip(operands, passed, strict=True) if not as_it_is]
     if isinstance(target, Asking):
         return eager.explain(op, target.target, arguments, given, out)
@@ -42,7 +52,11 @@ def call(op: eager.Op, operands: Sequence[Any], options: Sequence[Any], out: Any
 
 
 def explain(
-    subject: Graph | Callable[..., Any], /, *operands: Any, target: TargetLike = DEFAULT_TARGET, **options: Any
+    subject: Graph | Callable[..., Any],
+    /,
+    *operands: Any,
+    target: TargetLike = DEFAULT_TARGET,
+    **options: Any,
 ) -> Explanation:
     """What would be chosen, and why. Compiles and loads nothing, so any target can be explained.
 
@@ -52,10 +66,14 @@ def explain(
         if len(operands) > 1:
             raise ArgumentError("explain takes a graph and a target. Give named sizes as keywords")
         force: Mapping[str, str] | None = options.pop("force", None)
-        return explain_sizes(Planner(subject, Target.parse(operands[0] if operands else target), force), options)
+        return explain_sizes(
+            Planner(subject, Target.parse(operands[0] if operands else target), force), options
+        )
     ours = getattr(subject, "__module__", "").startswith(__package__ or "") and callable(subject)
     if not ours or "target" not in inspect.signature(subject).parameters:
-        raise ArgumentError(f"explain takes a Graph, or an operator such as sg.matmul and its arguments; got {subject!r}")
+        raise ArgumentError(
+            f"explain takes a Graph, or an operator such as sg.matmul and its arguments; got {subject!r}"
+        )
     try:
         inspect.signature(subject).bind(*operands, **options)
     except TypeError as error:

@@ -47,7 +47,9 @@ def _new_entry(op: Op, target: TargetLike, *arguments: Any) -> Callable[..., Any
 _entry = functools.lru_cache(maxsize=1024, typed=True)(_new_entry)
 
 
-def explain(op: Op, target: TargetLike, arguments: Sequence[Any], operands: Sequence[Any], out: Any) -> Explanation:
+def explain(
+    op: Op, target: TargetLike, arguments: Sequence[Any], operands: Sequence[Any], out: Any
+) -> Explanation:
     inputs = [arrays.plain(arrays.view(operand, "an operand")) for operand in operands]
     outputs = None if out is None else [arrays.writable_view(out, "out")]
     planner = _planner(op, Target.parse(target), arguments, inputs, outputs)
@@ -89,7 +91,9 @@ def _planner(
     op: Op, target: Target, arguments: Sequence[Any], inputs: Sequence[Array], outputs: Sequence[Array] | None
 ) -> Planner:
     graph = Graph()
-    operands = (graph.input(name, x.shape, x.dtype) for name, x in zip(_names(len(inputs)), inputs, strict=True))
+    operands = (
+        graph.input(name, x.shape, x.dtype) for name, x in zip(_names(len(inputs)), inputs, strict=True)
+    )
     graph.output("result", op(*(next(operands) if argument is ARRAY else argument for argument in arguments)))
     planner = Planner(graph, target)
     bind_sizes(planner, inputs, outputs)

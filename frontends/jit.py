@@ -35,7 +35,10 @@ class Jitted:
         if any(type(argument) is Value for argument in given):  # within another trace
             return self._function(*positional, **named)
         arguments = [_prepared(argument) for argument in given]
-        key = (*named, *[(x.shape, x.dtype) if type(x) is np.ndarray else (type(x), x) for x in arguments])
+        key: Hashable = (
+            *named,
+            *[(x.shape, x.dtype) if type(x) is np.ndarray else (type(x), x) for x in arguments],
+        )
         try:
             known = self._modules.get(key)
         except TypeError:
@@ -56,7 +59,9 @@ class Jitted:
 
     def trace(self, /, *positional: Any, **named: Any) -> Graph:
         """The graph for these arguments."""
-        return self._trace([_prepared(argument) for argument in (*positional, *named.values())], list(named))[0]
+        return self._trace([_prepared(argument) for argument in (*positional, *named.values())], list(named))[
+            0
+        ]
 
     def explain(self, /, *positional: Any, **named: Any) -> Explanation:
         return explain_sizes(Planner(self.trace(*positional, **named), self._target), {})
@@ -75,7 +80,11 @@ class Jitted:
             return graph, lambda array: array
         for index, item in enumerate(result.values() if isinstance(result, dict) else result):
             graph.output(f"result{index}", _returned(graph, item))
-        keys, kind, single = list(result) if isinstance(result, dict) else None, type(result), len(result) == 1
+        keys, kind, single = (
+            list(result) if isinstance(result, dict) else None,
+            type(result),
+            len(result) == 1,
+        )
 
         def restore(found: Any) -> Any:
             items = (found,) if single else found
@@ -86,12 +95,18 @@ class Jitted:
 
 def _prepared(argument: Any) -> Any:
     is_static = isinstance(argument, _STATIC) and not isinstance(argument, np.generic)
-    return argument if type(argument) is np.ndarray or is_static or callable(argument) else arrays.view(argument, "an argument")
+    return (
+        argument
+        if type(argument) is np.ndarray or is_static or callable(argument)
+        else arrays.view(argument, "an argument")
+    )
 
 
 def _returned(graph: Graph, item: Any) -> Value:
     if item is None or isinstance(item, tuple | list | dict):
-        raise ArgumentError(f"a traced function must return a tensor, or a flat tuple, list or dict of them; got {item!r}")
+        raise ArgumentError(
+            f"a traced function must return a tensor, or a flat tuple, list or dict of them; got {item!r}"
+        )
     return graph.lift(item)
 
 

@@ -1,8 +1,8 @@
-"""The operators. Given graph values they add a node; given arrays they run at once, and take `out` and `target`."""
+"""The operators. Given graph values they add a node. Given arrays they run at once."""
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -19,8 +19,12 @@ from .dispatch import DEFAULT_TARGET as LLVM
 from .dispatch import call
 from .eager import ARRAY
 
+Function = TypeVar("Function", bound=Callable[..., Any])
 
-def matmul(a: Any, b: Any, *, out_dtype: DTypeLike | None = None, out: Any = None, target: TargetLike = LLVM) -> Any:
+
+def matmul(
+    a: Any, b: Any, *, out_dtype: DTypeLike | None = None, out: Any = None, target: TargetLike = LLVM
+) -> Any:
     """`a @ b` by NumPy's rules: any rank, broadcasting, vectors and type promotion."""
     if type(a) is type(b) is np.ndarray and type(target) is str:  # the smallest products cannot afford `call`
         return eager.entry(products.matmul, target, ARRAY, ARRAY, out_dtype)(a, b, out=out)
@@ -39,11 +43,15 @@ def batch_matmul(
 ) -> Any:
     """Multiplies two stacks of matrices, each of rank 3. Either batch may be 1."""
     if type(a) is type(b) is np.ndarray and type(target) is str:
-        return eager.entry(products.batch_matmul, target, ARRAY, ARRAY, transpose_a, transpose_b, out_dtype)(a, b, out=out)
+        return eager.entry(products.batch_matmul, target, ARRAY, ARRAY, transpose_a, transpose_b, out_dtype)(
+            a, b, out=out
+        )
     return call(products.batch_matmul, (a, _needed(b)), (transpose_a, transpose_b, out_dtype), out, target)
 
 
-def dense(x: Any, w: Any, *, out_dtype: DTypeLike | None = None, out: Any = None, target: TargetLike = LLVM) -> Any:
+def dense(
+    x: Any, w: Any, *, out_dtype: DTypeLike | None = None, out: Any = None, target: TargetLike = LLVM
+) -> Any:
     """`x @ w.T`, with `w` as [units, depth]."""
     return call(products.dense, (x, _needed(w)), (out_dtype,), out, target)
 
@@ -59,9 +67,10 @@ def attention(
     out: Any = None,
     target: TargetLike = LLVM,
 ) -> Any:
-    """softmax(q k' scale + mask) v, on [batch, heads, length, depth]. Key heads may be fewer than query heads.
+    """softmax(q k' scale + mask) v, on [batch, heads, length, depth].
 
-    A boolean mask is true where a key may be seen. A query that sees no key gives zeros.
+    Key heads may be fewer than query heads. A boolean mask is true where a key may be seen, and a query
+    that sees no key gives zeros.
     """
     return call(attending.attention, (q, _needed(k), _needed(v), mask), (causal, scale), out, target)
 
@@ -75,14 +84,22 @@ def log_softmax(x: Any, axis: int = -1, *, out: Any = None, target: TargetLike =
 
 
 def layer_norm(
-    x: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5, *, out: Any = None, target: TargetLike = LLVM
+    x: Any,
+    weight: Any = None,
+    bias: Any = None,
+    eps: float = 1e-5,
+    *,
+    out: Any = None,
+    target: TargetLike = LLVM,
 ) -> Any:
     """(x - mean) / sqrt(variance + eps) * weight + bias, over the last axis."""
     return call(lines.layer_norm, (x, weight, bias), (eps,), out, target)
 
 
-def rms_norm(x: Any, weight: Any = None, eps: float | None = None, *, out: Any = None, target: TargetLike = LLVM) -> Any:
-    """x / sqrt(mean(x * x) + eps) * weight, over the last axis. As in PyTorch, eps defaults to the dtype's."""
+def rms_norm(
+    x: Any, weight: Any = None, eps: float | None = None, *, out: Any = None, target: TargetLike = LLVM
+) -> Any:
+    """x / sqrt(mean(x * x) + eps) * weight, over the last axis. eps defaults to the dtype's epsilon."""
     return call(lines.rms_norm, (x, weight), (eps,), out, target)
 
 
@@ -107,7 +124,9 @@ def take(x: Any, indices: Any, axis: int | None = None, *, out: Any = None, targ
     return call(indexing.take, (x, _needed(indices)), (axis,), out, target)
 
 
-def take_along_axis(x: Any, indices: Any, axis: int = -1, *, out: Any = None, target: TargetLike = LLVM) -> Any:
+def take_along_axis(
+    x: Any, indices: Any, axis: int = -1, *, out: Any = None, target: TargetLike = LLVM
+) -> Any:
     return call(indexing.take_along_axis, (x, _needed(indices)), (axis,), out, target)
 
 
@@ -134,7 +153,9 @@ class Reduction(Protocol):
 
 
 def reduction(kind: str) -> Reduction:
-    def operator(x: Any, axis: Any = None, *, keepdims: bool = False, out: Any = None, target: TargetLike = LLVM) -> Any:
+    def operator(
+        x: Any, axis: Any = None, *, keepdims: bool = False, out: Any = None, target: TargetLike = LLVM
+    ) -> Any:
         return call(lines.reduce, (x,), (kind, axis, keepdims), out, target)
 
     return _named(operator, kind, f"As `np.{kind}`.")
@@ -142,11 +163,11 @@ def reduction(kind: str) -> Reduction:
 
 def elementwise(name: str, op: str | None = None) -> Callable[..., Any]:
     """`op` is the name in the graph, where that differs."""
-    apply, arity = functools.partial(pointwise.apply, op or name), pointwise.SIGNATURES[op or name].arity
+    apply = functools.partial(pointwise.apply, op or name)
 
     def operator(*operands: Any, out: Any = None, target: TargetLike = LLVM) -> Any:
-        if len(operands) != arity:
-            raise ArgumentError(f"{name} takes {arity} operands, got {len(operands)}")
+        if not operands:
+            raise ArgumentError(f"{name} was given no operands")
         return call(apply, [_needed(operand) for operand in operands], (), out, target, weak=True)
 
     return _named(operator, name, f"Pointwise {name}, with NumPy's broadcasting and promotion.")
@@ -165,7 +186,7 @@ def viewing(op: Callable[..., Value]) -> Callable[..., Any]:
     return _named(operator, op.__name__, f"As `np.{op.__name__}`.")
 
 
-def _named(function: Any, name: str, doc: str) -> Any:
+def _named(function: Function, name: str, doc: str) -> Function:
     function.__name__ = function.__qualname__ = name
     function.__doc__ = doc
     return function

@@ -41,10 +41,14 @@ def node(q: Value, k: Value, v: Value, masks: Sequence[Value], **attributes: Any
     keys = q.graph.same(k.shape[-2], v.shape[-2], what, "the lengths of k and v must be equal")
     groups = group_size(q.shape, k.shape, v.shape)
     batches = [q.shape[:-2], *((*x.shape[:-3], 1) if groups > 1 else x.shape[:-2] for x in (k, v))]
-    batch = layout.broadcast_shape(q.graph, batches, f"{what} (key heads must divide query heads)", "batch sizes")
+    batch = layout.broadcast_shape(
+        q.graph, batches, f"{what} (key heads must divide query heads)", "batch sizes"
+    )
     for mask in masks:
         layout.check_broadcasts(mask, (*batch, q.shape[-2], keys), f"{what}: the mask of {show(mask.shape)}")
-    return q.graph.add("attention", (q, k, v, *masks), (*batch, q.shape[-2], v.shape[-1]), q.dtype, **attributes)
+    return q.graph.add(
+        "attention", (q, k, v, *masks), (*batch, q.shape[-2], v.shape[-1]), q.dtype, **attributes
+    )
 
 
 def group_size(q: Sequence[Size], k: Sequence[Size], v: Sequence[Size]) -> int:
@@ -52,7 +56,14 @@ def group_size(q: Sequence[Size], k: Sequence[Size], v: Sequence[Size]) -> int:
     if min(len(q), len(k), len(v)) < 3 or k[-3] != v[-3]:
         return 1
     heads, key_heads = q[-3], k[-3]
-    return heads // key_heads if isinstance(heads, int) and isinstance(key_heads, int) and 1 < key_heads < heads and not heads % key_heads else 1
+    return (
+        heads // key_heads
+        if isinstance(heads, int)
+        and isinstance(key_heads, int)
+        and 1 < key_heads < heads
+        and not heads % key_heads
+        else 1
+    )
 
 
 def grouped_shape(shape: Shape, heads: Size, groups: int) -> Shape:
@@ -62,7 +73,9 @@ def grouped_shape(shape: Shape, heads: Size, groups: int) -> Shape:
     return (*shape[:-3], *((heads // groups, groups) if shape[-3] == heads else (shape[-3], 1)), *shape[-2:])
 
 
-def spelled_out(operands: Sequence[Value], scale: float, causal: bool, hidden: float, blanks: str) -> list[Value]:
+def spelled_out(
+    operands: Sequence[Value], scale: float, causal: bool, hidden: float, blanks: str
+) -> list[Value]:
     """The same as two products round a softmax. Gives the scores, the weights and the result."""
     groups = group_size(*(value.shape for value in operands[:3]))
     heads = operands[0].shape[-3] if groups > 1 else 1
@@ -76,4 +89,8 @@ def spelled_out(operands: Sequence[Value], scale: float, causal: bool, hidden: f
         scores = pointwise.apply("where", rows[:, None] >= columns, scores, -math.inf)
     weights = lines.softmax(scores, -1, blanks)
     result = products.matmul(weights, v)
-    return [product, weights, result if groups == 1 else layout.reshape(result, (*result.shape[:-4], heads, *result.shape[-2:]))]
+    return [
+        product,
+        weights,
+        result if groups == 1 else layout.reshape(result, (*result.shape[:-4], heads, *result.shape[-2:])),
+    ]

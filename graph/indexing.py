@@ -20,7 +20,9 @@ def subscript(x: Value, key: Any) -> Value:
         return take(x, x.graph.lift(key), 0)
     items = list(key) if isinstance(key, tuple) else [key]
     if not all(item is None or item is ... or isinstance(item, slice) or _is_index(item) for item in items):
-        raise ArgumentError(f"an index is a whole number, a slice, None or ..., got {key!r}. For arrays use take")
+        raise ArgumentError(
+            f"an index is a whole number, a slice, None or ..., got {key!r}. For arrays use take"
+        )
     spare = x.ndim - sum(item is not None and item is not ... for item in items)
     if spare < 0 or items.count(...) > 1:
         raise ShapeError(f"{key!r} has too many indices for {show(x.shape)}")
@@ -77,7 +79,9 @@ def _range(x: Value, size: Size, item: slice) -> tuple[Size, Size, int]:
         start, stop = least(position(item.start, size), size - 1), greatest(position(item.stop, -1), -1)
         return start, greatest(quotient(start - stop - step - 1, -step), 0), step
     start, stop = position(item.start, 0), least(position(item.stop, size), size)
-    if start == size - 1 and stop == size and isinstance(size, Symbol):  # the last one: users expect a length of 1
+    if (
+        start == size - 1 and stop == size and isinstance(size, Symbol)
+    ):  # the last one: users expect a length of 1
         x.graph.require(size, ">=", 1, "a slice of the last element")
         return start, 1, 1
     start = greatest(start, 0)
@@ -97,7 +101,9 @@ def gather(x: Value, indices: Sequence[Value], axis: int, aligned: bool = False)
         raise ShapeError(f"{what}: there are more indices than axes")
     for size, other in zip(x.shape[: axis * aligned], indices[0].shape, strict=False):
         x.graph.same(size, other, what, "the other axes must be equal")
-    shape = as_shape((*x.shape[: 0 if aligned else axis], *indices[0].shape, *x.shape[axis + len(indices) :]), what)
+    shape = as_shape(
+        (*x.shape[: 0 if aligned else axis], *indices[0].shape, *x.shape[axis + len(indices) :]), what
+    )
     return x.graph.add("gather", (x, *indices), shape, x.dtype, axis=axis, aligned=aligned)
 
 
@@ -125,7 +131,9 @@ def concat(pieces: Sequence[Value], axis: int = 0) -> Value:
         if piece.ndim != first.ndim:
             raise ShapeError(f"{what}: the ranks must be equal")
         shape = [
-            size + other if position == axis else first.graph.same(size, other, what, "the other axes must be equal")
+            size + other
+            if position == axis
+            else first.graph.same(size, other, what, "the other axes must be equal")
             for position, (size, other) in enumerate(zip(shape, piece.shape, strict=True))
         ]
     operands = tuple(pointwise.cast(piece, dtype) for piece in pieces)

@@ -54,7 +54,9 @@ class Graph:
             raise ArgumentError("an input cannot be named 'out': a module takes its outputs under that name")
         what = f"input {name!r}"
         checked = as_shape(shape, what)
-        if formula := next((size for size in checked if isinstance(size, str) and not size.isidentifier()), None):
+        if formula := next(
+            (size for size in checked if isinstance(size, str) and not size.isidentifier()), None
+        ):
             raise ShapeError(f"{what}: an input's size is a number or a name, got {formula}")
         self.size_names.update((str(size), None) for size in checked if isinstance(size, str))
         self.inputs[name] = self.add("input", (), checked, as_dtype(dtype, what))
@@ -104,7 +106,9 @@ class Graph:
             raise ArgumentError(f"{operand!r} belongs to another graph")
         return operand
 
-    def add(self, op: str, operands: tuple[Value, ...], shape: Shape, dtype: DType, **attributes: Any) -> Value:
+    def add(
+        self, op: str, operands: tuple[Value, ...], shape: Shape, dtype: DType, **attributes: Any
+    ) -> Value:
         self.nodes.append(Value(self, op, operands, attributes, shape, dtype))
         return self.nodes[-1]
 
@@ -163,22 +167,32 @@ class Graph:
         return users
 
     def to_networkx(self) -> "networkx.MultiDiGraph":
-        """The nodes, with an edge from each operand that is keyed by its position."""
+        """Each node by its position in `nodes`, with an edge from each operand, keyed by which that is."""
         import networkx  # it takes longer to import than a graph takes to compile
 
         network, names = networkx.MultiDiGraph(), self.names()
-        for node in self.nodes:
-            network.add_node(node, name=names[node], op=node.op, shape=node.shape, dtype=node.dtype)
-            network.add_edges_from((operand, node, position) for position, operand in enumerate(node.operands))
+        numbers = {node: number for number, node in enumerate(self.nodes)}
+        for node, number in numbers.items():
+            network.add_node(number, name=names[node], op=node.op, shape=node.shape, dtype=node.dtype)
+            network.add_edges_from(
+                (numbers[operand], number, key) for key, operand in enumerate(node.operands)
+            )
         return network
 
     def __str__(self) -> str:
         names = {node: display(name) for node, name in self.names().items()}
         lines = []
         for node in self.nodes:
-            shown = ((key, value) for key, value in node.attributes.items() if key != "load" and value is not False)
-            arguments = [*(names[operand] for operand in node.operands), *(f"{key}={value}" for key, value in shown)]
-            lines.append(f"{names[node]}: {node.dtype} {show(node.shape)} = {node.op}({', '.join(arguments)})")
+            shown = (
+                (key, value) for key, value in node.attributes.items() if key != "load" and value is not False
+            )
+            arguments = [
+                *(names[operand] for operand in node.operands),
+                *(f"{key}={value}" for key, value in shown),
+            ]
+            lines.append(
+                f"{names[node]}: {node.dtype} {show(node.shape)} = {node.op}({', '.join(arguments)})"
+            )
         lines += [f"output {display(name)} = {names[value]}" for name, value in self.outputs.items()]
         return "\n".join(lines)
 

@@ -29,7 +29,10 @@ def as_axis(axis: Any, rank: int, what: str) -> int:
 
 
 def as_axes(axes: Any, rank: int, what: str) -> list[int]:
-    checked = [as_axis(axis, rank, what) for axis in (axes if isinstance(axes, Sequence) or np.ndim(axes) else [axes])]
+    checked = [
+        as_axis(axis, rank, what)
+        for axis in (axes if isinstance(axes, Sequence) or np.ndim(axes) else [axes])
+    ]
     if len(set(checked)) < len(checked):
         raise ShapeError(f"{what}: axes {axes!r} must name each axis at most once")
     return checked
@@ -70,7 +73,11 @@ def expand_dims(x: Value, axis: Any) -> Value:
 
 
 def squeeze(x: Value, axis: Any = None) -> Value:
-    dropped = [i for i, size in enumerate(x.shape) if size == 1] if axis is None else as_axes(axis, x.ndim, "squeeze")
+    dropped = (
+        [i for i, size in enumerate(x.shape) if size == 1]
+        if axis is None
+        else as_axes(axis, x.ndim, "squeeze")
+    )
     for position in dropped:
         x.graph.same(x.shape[position], 1, f"squeeze of {show(x.shape)}", "a dropped axis must have length 1")
     return view(x, [position for position in range(x.ndim) if position not in dropped])

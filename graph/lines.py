@@ -42,7 +42,12 @@ def softmax(x: Value, axis: int = -1, blanks: str = "nan") -> Value:
 def log_softmax(x: Value, axis: int = -1) -> Value:
     x = _real("log_softmax", x)
     shifted = x - reduce(x, "max", axis, keepdims=True)
-    return shifted - pointwise.apply("log", reduce(pointwise.apply("exp", shifted), "sum", axis, keepdims=True))
+    # The largest term is 1. Leaving it out of the sum keeps the digits of a probability near 1.
+    below = reduce(
+        pointwise.apply("where", shifted < 0, pointwise.apply("exp", shifted), 0), "sum", axis, True
+    )
+    ties = reduce((shifted == 0).astype(x.dtype), "sum", axis, True) - 1
+    return shifted - pointwise.apply("log1p", below + ties)
 
 
 def layer_norm(x: Value, weight: Value | None = None, bias: Value | None = None, eps: float = 1e-5) -> Value:
@@ -61,7 +66,9 @@ def normalize(op: str, x: Value, weight: Value | None, bias: Value | None, eps: 
     result = _along(op, _real(op, x), -1, eps=float(eps))
     for name, factor in (("weight", weight), ("bias", bias)):
         if factor is not None:
-            layout.check_broadcasts(factor, x.shape, f"{op} of {show(x.shape)} with a {name} of {show(factor.shape)}")
+            layout.check_broadcasts(
+                factor, x.shape, f"{op} of {show(x.shape)} with a {name} of {show(factor.shape)}"
+            )
             result = result * factor if name == "weight" else result + factor
     return result
 

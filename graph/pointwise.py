@@ -46,7 +46,12 @@ _MOST_MULTIPLIES = 4
 
 def apply(op: str, *operands: Any) -> Value:
     """At least one operand is a value. Python's numbers take the others' dtype, as in NumPy."""
-    signature, graph = SIGNATURES[op], next(operand.graph for operand in operands if isinstance(operand, Value))
+    signature, graph = (
+        SIGNATURES[op],
+        next(operand.graph for operand in operands if isinstance(operand, Value)),
+    )
+    if len(operands) != signature.arity:
+        raise ArgumentError(f"{op} takes {signature.arity} operands, got {len(operands)}")
     condition = [cast(graph.lift(operands[0]), bool)] if op == "where" else []
     given = [operand if is_number(operand) else graph.lift(operand) for operand in operands[len(condition) :]]
     dtype = np.result_type(*(0 if _is_size(item) else getattr(item, "dtype", item) for item in given))
@@ -54,7 +59,10 @@ def apply(op: str, *operands: Any) -> Value:
         dtype = np.dtype(np.float64) if op == "divide" else np.promote_types(dtype, np.float32)
     if dtype.kind not in signature.kinds:
         raise DTypeError(f"{op} does not take {dtype}")
-    values = [*condition, *(cast(item, dtype) if isinstance(item, Value) else number(graph, item, dtype) for item in given)]
+    values = [
+        *condition,
+        *(cast(item, dtype) if isinstance(item, Value) else number(graph, item, dtype) for item in given),
+    ]
     shapes = [value.shape for value in values]
     shape = layout.broadcast_shape(graph, shapes, f"{op} of {' and '.join(map(show, shapes))}")
     if op == "power" and shape == values[0].shape and (simpler := _simple_power(*values)) is not None:
@@ -95,12 +103,19 @@ def scalar(x: Value) -> Any:
     """The number that a constant of one element holds, through any views of it; else None."""
     while x.op in ("view", "reshape", "broadcast"):
         x = x.operands[0]
-    return x.attributes["load"]().item() if x.op == "constant" and all(size == 1 for size in x.shape) else None
+    return (
+        x.attributes["load"]().item() if x.op == "constant" and all(size == 1 for size in x.shape) else None
+    )
 
 
 def _is_size(operand: Any) -> bool:
     """A named size stands for a Python int."""
-    return isinstance(operand, Value) and operand.op == "sizes" and isinstance(operand.attributes["values"][0], Symbol) and not operand.ndim
+    return (
+        isinstance(operand, Value)
+        and operand.op == "sizes"
+        and isinstance(operand.attributes["values"][0], Symbol)
+        and not operand.ndim
+    )
 
 
 def _simple_power(x: Value, exponent: Value) -> Value | None:

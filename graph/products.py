@@ -1,4 +1,4 @@
-"""Matrix products. All are `batch_matmul` nodes, which multiply the last two axes and broadcast the others."""
+"""Products. All are `batch_matmul` nodes, which multiply the last two axes and broadcast the others."""
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -62,7 +62,10 @@ def _product(
     dtype = _result_dtype(what, a.dtype, b.dtype, out_dtype)
 
     # A vector becomes a matrix of one row or column, and loses that axis again in the result.
-    operands = (a if a.ndim > 1 else layout.view(a, (None, 0)), b if b.ndim > 1 else layout.view(b, (0, None)))
+    operands = (
+        a if a.ndim > 1 else layout.view(a, (None, 0)),
+        b if b.ndim > 1 else layout.view(b, (0, None)),
+    )
     result = a.graph.add(
         "batch_matmul", operands, shape, dtype, transpose_a=transpose_a, transpose_b=transpose_b
     )

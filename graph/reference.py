@@ -34,7 +34,11 @@ def _truncate_divide(x: Array, y: Array) -> Any:
 
 def _power(x: Array, y: Array) -> Any:
     """NumPy refuses negative powers of integers. They are rounded towards zero."""
-    return np.power(x, y) if x.dtype.kind != "i" else np.where(y < 0, (abs(x) == 1) * x ** (y & 1), x ** np.maximum(y, 0))
+    return (
+        np.power(x, y)
+        if x.dtype.kind != "i"
+        else np.where(y < 0, (abs(x) == 1) * x ** (y & 1), x ** np.maximum(y, 0))
+    )
 
 
 # The rest are NumPy's functions of the same name.
@@ -83,7 +87,9 @@ def rearrange(node: Value, x: Array, sizes: Mapping[Any, int]) -> Array:
         x = x.transpose((*kept, *(axis for axis in range(x.ndim) if axis not in kept)))
     if node.op == "slice":
         ranges = zip(resolve(node.attributes["starts"], sizes), node.attributes["steps"], strict=True)
-        x = x[*(slice(max(start, 0), None, step) for start, step in ranges), ...][*map(slice, shape), ...]
+        onwards: Any = (*(slice(max(start, 0), None, step) for start, step in ranges), ...)
+        enough: Any = (*map(slice, shape), ...)
+        x = x[onwards][enough]
     return np.broadcast_to(x, shape) if node.op == "broadcast" else x.reshape(shape)
 
 
@@ -133,14 +139,27 @@ def _gather(node: Value, x: Array, indices: list[Array], axis: int, aligned: boo
         for bad in index[(index < -size) | (index >= size)][:1]:
             raise OutOfRangeError.of(node.graph.names()[node], int(bad), size)
     leading = np.indices(indices[0].shape, sparse=True)[:axis] if aligned else (slice(None),) * axis
-    return x[*leading, *indices, ...]
+    key: Any = (*leading, *indices, ...)
+    return x[key]
 
 
 def _reduce(x: Array, kind: str, axis: int) -> Any:
     if kind in ("max", "min"):
-        ends = (-np.inf, np.inf) if x.dtype.kind == "f" else (False, True) if x.dtype == bool else (np.iinfo(x.dtype).min, np.iinfo(x.dtype).max)
+        ends = (
+            (-np.inf, np.inf)
+            if x.dtype.kind == "f"
+            else (False, True)
+            if x.dtype == bool
+            else (np.iinfo(x.dtype).min, np.iinfo(x.dtype).max)
+        )
         return getattr(np, kind)(x, axis, keepdims=True, initial=ends[kind == "min"])
-    return x.prod(axis, keepdims=True) if kind == "prod" else x.sum(axis, keepdims=True) / x.shape[axis] if kind == "mean" else x.sum(axis, keepdims=True)
+    return (
+        x.prod(axis, keepdims=True)
+        if kind == "prod"
+        else x.sum(axis, keepdims=True) / x.shape[axis]
+        if kind == "mean"
+        else x.sum(axis, keepdims=True)
+    )
 
 
 def _softmax(x: Array, axis: int, blanks: str) -> Any:
@@ -151,13 +170,25 @@ def _softmax(x: Array, axis: int, blanks: str) -> Any:
 
 
 def _attention(
-    dtype: DType, q: Array, k: Array, v: Array, *masks: Array, scale: float, causal: bool, hidden: float, blanks: str
+    dtype: DType,
+    q: Array,
+    k: Array,
+    v: Array,
+    *masks: Array,
+    scale: float,
+    causal: bool,
+    hidden: float,
+    blanks: str,
 ) -> Any:
     if min(q.ndim, k.ndim, v.ndim) > 2 and 1 < k.shape[-3] < q.shape[-3]:
         k, v = (np.repeat(x, q.shape[-3] // k.shape[-3], -3) for x in (k, v))
     scores = q @ k.mT * scale
     for mask in masks:  # a huge mask swallows the scores in the node's own precision
-        scores = np.where(mask, scores, hidden) if mask.dtype == bool else (scores + mask).astype(dtype).astype(float)
+        scores = (
+            np.where(mask, scores, hidden)
+            if mask.dtype == bool
+            else (scores + mask).astype(dtype).astype(float)
+        )
     if causal:
-        scores = np.where(np.tri(*scores.shape[-2:], dtype=bool), scores, -np.inf)
+        scores = np.where(np.tri(scores.shape[-2], scores.shape[-1]) > 0, scores, -np.inf)
     return _softmax(scores, -1, blanks) @ v

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn, cast
 
 from numpy.typing import DTypeLike
 
@@ -18,6 +18,8 @@ VIEWS = ("view", "reshape", "slice", "broadcast")  # ops that only change how me
 
 def _binary(op: str, reflected: bool = False) -> Callable[["Value", Any], "Value"]:
     def method(self: "Value", other: Any) -> "Value":
+        if other is None or type(other) is str:
+            return cast(Value, NotImplemented)
         return pointwise.apply(op, *((other, self) if reflected else (self, other)))
 
     return method
@@ -110,7 +112,9 @@ class Value:
         return pointwise.apply(name, *operands)
 
     def __array__(self, *_: object, **__: object) -> NoReturn:
-        raise ArgumentError("a graph value holds no data. Use stratagemm's operators on it, and `where` for choices")
+        raise ArgumentError(
+            "a graph value holds no data. Use stratagemm's operators on it, and `where` for choices"
+        )
 
     __bool__ = __iter__ = __float__ = __array__
 

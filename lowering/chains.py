@@ -47,7 +47,9 @@ def _suits(job: Job) -> bool:
         return False
     sides = [side for tensor in job.tensors for side in tensor.dimensions[-2:]]
     stacked = job.tensors[-1].rank > 2 and not all(side.trivial for side in job.tensors[-1].dimensions[:-2])
-    return stacked and all(side.size_fixed and side.stride_fixed and side.size <= MAX_EXTENT for side in sides)
+    return stacked and all(
+        side.size_fixed and side.stride_fixed and side.size <= MAX_EXTENT for side in sides
+    )
 
 
 def _follows(job: Job, run: Sequence[Job]) -> bool:
@@ -61,9 +63,11 @@ def _follows(job: Job, run: Sequence[Job]) -> bool:
 
 
 def _within_item(tensor: Tensor, whole: Tensor) -> bool:
-    *batch, rows, columns = whole.dimensions
+    batch = whole.dimensions[:-2]
     packed = all(side.trivial or abs(side.stride) >= _item_bytes(whole) for side in batch)
-    same = all(side.trivial or side.stride == other for side, other in zip(batch, tensor.strides, strict=False))
+    same = all(
+        side.trivial or side.stride == other for side, other in zip(batch, tensor.strides, strict=False)
+    )
     ends = [(side.size - 1) * side.stride for side in tensor.dimensions[-2:]]
     low, high = (tensor.offset - whole.offset + sum(pick(end, 0) for end in ends) for pick in (min, max))
     return packed and same and 0 <= low <= high < _item_bytes(whole)
@@ -87,11 +91,18 @@ def _alone(job: Job, choose: Callable[[Job, str, Any], Contest]) -> Job | None:
         operands = tuple(tensor.matrix() for tensor in job.tensors)
         contest = choose(job, job.op, Pointwise(problem.formula, rows, columns, operands, one, exact=True))
     launch = contest.launch(1)
-    fits = launch and launch.arguments == batch_arguments(one) and launch.tasks == 1 and contest.winner.provider == "llvm"
+    fits = (
+        launch
+        and launch.arguments == batch_arguments(one)
+        and launch.tasks == 1
+        and contest.winner.provider == "llvm"
+    )
     return replace(job, contest=contest) if fits else None
 
 
-def _chain(members: Sequence[Job], inner: Sequence[Storage], choose: Callable[[Job, str, Any], Contest]) -> Job:
+def _chain(
+    members: Sequence[Job], inner: Sequence[Storage], choose: Callable[[Job, str, Any], Contest]
+) -> Job:
     offsets, size = dict[Storage, int](), 0
     for member in members:
         assert member.result
@@ -103,7 +114,9 @@ def _chain(members: Sequence[Job], inner: Sequence[Storage], choose: Callable[[J
     def place(tensor: Tensor) -> tuple[int | None, int]:
         if tensor.storage in offsets:
             return None, offsets[tensor.storage] + tensor.offset
-        return outer.setdefault((tensor.storage, tensor.offset, tensor.strides[:-2]), (len(outer), tensor))[0], 0
+        return outer.setdefault((tensor.storage, tensor.offset, tensor.strides[:-2]), (len(outer), tensor))[
+            0
+        ], 0
 
     launches = [launch for member in members if (launch := member.contest.launch(1))]
     stages = tuple(
@@ -111,7 +124,10 @@ def _chain(members: Sequence[Job], inner: Sequence[Storage], choose: Callable[[J
         for member, launch in zip(members, launches, strict=True)
     )
     tensors, last = tuple(tensor for _, tensor in outer.values()), members[-1]
-    scratch, cycles = max(launch.scratch_bytes for launch in launches), sum(launch.cycles for launch in launches)
+    scratch, cycles = (
+        max(launch.scratch_bytes for launch in launches),
+        sum(launch.cycles for launch in launches),
+    )
     guide = max(range(len(tensors)), key=lambda index: sum(map(bool, tensors[index].strides[:-2])))
     contest = choose(last, "chain", Stages(stages, batch_axes(tensors, guide), size, scratch, cycles))
     return replace(last, op="chain", tensors=tensors, contest=contest, members=tuple(members))

@@ -27,7 +27,9 @@ class Slabs:
 
 
 class Constant:
-    def __init__(self, load: Callable[[], Array], only_multiplied: bool = False, lasting: bool = False) -> None:
+    def __init__(
+        self, load: Callable[[], Array], only_multiplied: bool = False, lasting: bool = False
+    ) -> None:
         """One that is not `lasting` belongs to a single plan."""
         self._load: Callable[[], Array] | None = load
         self.only_multiplied, self.lasting = only_multiplied, lasting
@@ -40,7 +42,13 @@ class Constant:
         return self._dense
 
     def packed(
-        self, offset: int, shape: tuple[int, ...], strides: tuple[int, ...], dtype: DType, width: int, slabs: Slabs
+        self,
+        offset: int,
+        shape: tuple[int, ...],
+        strides: tuple[int, ...],
+        dtype: DType,
+        width: int,
+        slabs: Slabs,
     ) -> Array:
         """One matrix within the constant, as strips of `width` columns. The last is padded with zeros."""
         key = offset, shape, strides, dtype, width
@@ -48,7 +56,9 @@ class Constant:
             source, (rows, columns) = self._read() if self._dense is None else self._dense, shape
             matrix: Array = np.ndarray(shape, source.dtype, source, offset, strides)
             whole, strips = columns // width, -(-columns // width)
-            packed = slabs.take(strips * rows * width * dtype.itemsize).view(dtype).reshape(strips, rows, width)
+            packed = (
+                slabs.take(strips * rows * width * dtype.itemsize).view(dtype).reshape(strips, rows, width)
+            )
             packed[:whole] = matrix[:, : whole * width].reshape(rows, whole, width).swapaxes(0, 1)
             packed[whole:, :, : columns % width] = matrix[:, whole * width :]
             self._packed[key] = packed

@@ -22,9 +22,17 @@ def likely_plans(planner: Planner, given: Mapping[str, int]) -> Iterator[tuple[S
     Sizes that the graph or a forced row refuses are passed over. A refusal that no size changes is raised.
     """
     free = [name for name in planner.size_names if name not in given]
-    typical, ones = dict.fromkeys(free, TYPICAL_SIZE if len(free) <= _MOST_VARIED else 2), dict.fromkeys(free, 1)
+    typical, ones = (
+        dict.fromkeys(free, TYPICAL_SIZE if len(free) <= _MOST_VARIED else 2),
+        dict.fromkeys(free, 1),
+    )
     varied = free[:_MOST_VARIED]
-    guesses = [typical, *(typical | {name: 1} for name in varied), ones, *(ones | {name: 8} for name in varied)]
+    guesses = [
+        typical,
+        *(typical | {name: 1} for name in varied),
+        ones,
+        *(ones | {name: 8} for name in varied),
+    ]
     failures, served = list[Error](), False
     for guess in {tuple(guess.values()): guess for guess in guesses}.values():
         situation = Situation({**guess, **given}, Known.GRAPH)
@@ -35,7 +43,9 @@ def likely_plans(planner: Planner, given: Mapping[str, int]) -> Iterator[tuple[S
         else:
             served = True
             yield situation, plan
-    if not served and (not free or (len({str(error) for error in failures}) == 1 and isinstance(failures[0], SelectionError))):
+    if not served and (
+        not free or (len({str(error) for error in failures}) == 1 and isinstance(failures[0], SelectionError))
+    ):
         raise failures[0]
 
 
@@ -45,7 +55,9 @@ def explain_sizes(planner: Planner, sizes: Mapping[str, int]) -> Explanation:
             raise ArgumentError(unknown("size", name, planner.size_names))
     likely = next(likely_plans(planner, {name: as_size(size, name) for name, size in sizes.items()}), None)
     if likely is None:
-        raise ArgumentError(f"no usual sizes suit this graph. Pass explain() {', '.join(planner.size_names)} by name")
+        raise ArgumentError(
+            f"no usual sizes suit this graph. Pass explain() {', '.join(planner.size_names)} by name"
+        )
     (situation, plan), notes = likely, []
     if assumed := [f"{name}={size}" for name, size in situation.sizes.items() if name not in sizes]:
         notes.append(f"This assumes {', '.join(assumed)}. Pass other sizes to explain() by name.")
@@ -93,7 +105,14 @@ def _chosen(plan: Plan) -> str:
 def _explanation(planner: Planner, plan: Plan, notes: list[str]) -> Explanation:
     candidates = functools.cache(lambda contest, empty: list(contest.candidates(empty)))
     decisions = [
-        Decision(job.name, job.op, job.describe(), job.contest.winner.name, candidates(job.contest, job.empty), list(job.fused))
+        Decision(
+            job.name,
+            job.op,
+            job.describe(),
+            job.contest.winner.name,
+            candidates(job.contest, job.empty),
+            list(job.fused),
+        )
         for job in plan.nodes()
         if job.op != "bounds"  # it is a part of its gather
     ]

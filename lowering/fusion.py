@@ -73,10 +73,10 @@ def regions(users: Mapping[Value, Sequence[Value | None]]) -> list[Region]:
             continue
         before: list[Value] = []
         if node.op in lines.OPS:
-            group = groups.get(node.operands[0])
-            if group and group not in taken and len(users[node.operands[0]]) == 1:
-                before = group.nodes[::-1]
-                taken.add(group)
+            source = groups.get(node.operands[0])
+            if source and source not in taken and len(users[node.operands[0]]) == 1:
+                before = source.nodes[::-1]
+                taken.add(source)
         after = epilogues[node].nodes[::-1] if node in epilogues else []
         first = Expression.of(before, None if before else node.operands[0]) if node.op in lines.OPS else None
         last = Expression.of(after, node) if after or first else None
@@ -94,7 +94,9 @@ def _pointwise_groups(users: Mapping[Value, Sequence[Value | None]]) -> dict[Val
         if node.op not in pointwise.OPS:
             continue
         group, *others = {None if user is None else groups.get(user) for user in users[node]}
-        full = group and (len(group.nodes) >= MOST_STEPS or len(group.inputs | set(node.operands)) > MOST_INPUTS)
+        full = group and (
+            len(group.nodes) >= MOST_STEPS or len(group.inputs | set(node.operands)) > MOST_INPUTS
+        )
         if group is None or others or full or group.nodes[0].shape != node.shape:
             group = _Group()
         group.nodes.append(node)

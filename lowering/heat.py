@@ -30,7 +30,11 @@ def saving(plan: Plan) -> float:
             cost = cycles(product, job.contest.target.cpu)
             total += cost
             # With only m unknown, tiles are as good as exact ones unless the matrices are tiny.
-            settled = product.exact or job.contest.winner.name.endswith(".packed") or (product.layout_fixed and product.arranged().m > 32)
+            settled = (
+                product.exact
+                or job.contest.winner.name.endswith(".packed")
+                or (product.layout_fixed and product.arranged().m > 32)
+            )
             if (
                 job.contest.winner.provider == "llvm"
                 and not settled

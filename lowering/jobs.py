@@ -46,7 +46,9 @@ def holding(array: Array, fixed: Sequence[bool] = ()) -> Tensor:
 class JobList:
     """`choose(name, op, problem, region)` holds the contest for a problem."""
 
-    def __init__(self, tensors: Mapping[Value, Tensor], choose: Callable[[str, str, Any, Region | None], Contest]) -> None:
+    def __init__(
+        self, tensors: Mapping[Value, Tensor], choose: Callable[[str, str, Any, Region | None], Contest]
+    ) -> None:
         self.jobs: list[Job] = []
         self._tensors, self._choose = tensors, choose
 
@@ -57,7 +59,12 @@ class JobList:
             sources = [self._tensors[value] for value in region.after.inputs]
             self.pointwise(name, region.after.formula, sources, result, region.root)
             return
-        builders = {"batch_matmul": self._product, "attention": self._attention, "gather": self._gather, "concat": self._concat}
+        builders = {
+            "batch_matmul": self._product,
+            "attention": self._attention,
+            "gather": self._gather,
+            "concat": self._concat,
+        }
         builders.get(anchor.op, self._lines)(name, region, anchor, result)
 
     def _append(
@@ -65,9 +72,13 @@ class JobList:
         region: Region | None = None, fused: Sequence[str] = (),
     ) -> None:  # fmt: skip
         contest, empty = self._choose(name, op, problem, region), 0 in tensors[-1].shape
-        self.jobs.append(Job(name, op, lambda: _signature(like), fused, tuple(tensors), result, contest, empty))
+        self.jobs.append(
+            Job(name, op, lambda: _signature(like), fused, tuple(tensors), result, contest, empty)
+        )
 
-    def pointwise(self, name: str, formula: Formula, sources: Sequence[Tensor], result: Tensor, like: Value) -> None:
+    def pointwise(
+        self, name: str, formula: Formula, sources: Sequence[Tensor], result: Tensor, like: Value
+    ) -> None:
         tensors = [*(source.stretched(result.dimensions) for source in sources), result]
         op, fused = "pointwise" if formula.steps else "copy", [step.op for step in formula.steps]
         self._append(name, op, Pointwise(formula, *loops(tensors)), tensors, result, like, fused=fused)
@@ -82,31 +93,50 @@ class JobList:
             (self._tensors[value].transposed() if flag else self._tensors[value]).stretched(batch, 2)
             for value, flag in zip(node.operands, flags, strict=True)
         )
-        extras = [self._tensors[value].stretched(c.dimensions) for value in region.after.inputs[1:]] if region.after else []
+        extras = (
+            [self._tensors[value].stretched(c.dimensions) for value in region.after.inputs[1:]]
+            if region.after
+            else []
+        )
         epilogue, (m, n), k = region.after and region.after.formula, c.dimensions[-2:], a.dimensions[-1]
-        constant = b.storage.constant if all(d.size_fixed for d in b.dimensions[-2:]) and not any(b.strides[:-2]) else None
+        constant = (
+            b.storage.constant
+            if all(d.size_fixed for d in b.dimensions[-2:]) and not any(b.strides[:-2])
+            else None
+        )
         bare = Product(
             *(m.size, n.size, k.size),
             *(a.matrix(), b.matrix(), c.matrix()),
             axes=batch_axes((a, b, c)),
             fixed=Fixed(all(d.size_fixed for d in batch), m.size_fixed, n.size_fixed, k.size_fixed),
-            weights="no" if constant is None or not constant.lasting else "own" if constant.only_multiplied else "shared",
+            weights="no"
+            if constant is None or not constant.lasting
+            else "own"
+            if constant.only_multiplied
+            else "shared",
         )
-        tensors, fused = (a, b, c), list[str]()
+        tensors, fused = [a, b, c], list[str]()
         contest = self._choose(name, node.op, bare, region)
         # A library's call ends at the product, so its epilogue is a job of its own.
         if epilogue and k.size and contest.winner.provider == "llvm":
-            tensors, fused = (a, b, c, *extras), [step.op for step in epilogue.steps]
-            whole = replace(bare, epilogue=epilogue, extras=tuple(x.matrix() for x in extras), axes=batch_axes(tensors, 2))
+            tensors, fused = [a, b, c, *extras], [step.op for step in epilogue.steps]
+            whole = replace(
+                bare, epilogue=epilogue, extras=tuple(x.matrix() for x in extras), axes=batch_axes(tensors, 2)
+            )
             contest, epilogue = self._choose(name, node.op, whole, region), None
         empty = 0 in c.shape or not k.size
-        self.jobs.append(Job(name, node.op, lambda: _signature(node), fused, tensors, c, contest, empty))
+        self.jobs.append(
+            Job(name, node.op, lambda: _signature(node), fused, tuple(tensors), c, contest, empty)
+        )
         first = c if k.size else holding(np.zeros((), c.dtype))
         if epilogue or not k.size:
-            self.pointwise(f"{name}.epilogue", epilogue or Formula((c.dtype,)), [first, *extras], c, region.root)
+            self.pointwise(
+                f"{name}.epilogue", epilogue or Formula((c.dtype,)), [first, *extras], c, region.root
+            )
 
     def _lines(self, name: str, region: Region, node: Value, result: Tensor) -> None:
-        assert region.before and region.after
+        assert region.before
+        assert region.after
         axis, inputs = node.attributes["axis"], [self._tensors[value] for value in region.before.inputs]
         like = list(result.dimensions)
         # A reduction's result has lost the length, which one of the inputs still has.
@@ -114,16 +144,28 @@ class JobList:
         like[axis] = next((length for length in lengths if not length.trivial), UNIT)
         extras = [self._tensors[value] for value in region.after.inputs[1:]]
         tensors = [tensor.stretched(like) for tensor in (*inputs, *extras, result)]
-        guide = -1 if node.op != "reduce" else max(range(len(inputs)), key=lambda i: sum(map(bool, tensors[i].strides)))
+        guide = (
+            -1
+            if node.op != "reduce"
+            else max(range(len(inputs)), key=lambda i: sum(map(bool, tensors[i].strides)))
+        )
         line = Axis(like[axis].size, tuple(tensor.strides[axis] for tensor in tensors))
         others, outer = innermost(tensors, without=axis, guide=guide)
         alone = all(dimension.trivial for position, dimension in enumerate(like) if position != axis)
         along = alone or abs(line.strides[guide]) <= abs(others.strides[guide])
         stack = Loops.of(tensors, *((others, line) if along else (line, others)), outer)
-        setting = node.attributes.get("blanks", node.attributes.get("eps", ""))
-        formulas = region.before.formula, region.after.formula
-        sizes = line.extent, like[axis].size_fixed, others.extent
-        problem = Lines(node.attributes.get("kind", node.op), setting, *formulas, along, *sizes, stack.operands, stack.axes)
+        problem = Lines(
+            kind=node.attributes.get("kind", node.op),
+            setting=node.attributes.get("blanks", node.attributes.get("eps", "")),
+            before=region.before.formula,
+            after=region.after.formula,
+            along=along,
+            length=line.extent,
+            length_fixed=like[axis].size_fixed,
+            lines=others.extent,
+            operands=stack.operands,
+            axes=stack.axes,
+        )
         fused = [member.op for member in region.members if member is not node]
         self._append(name, node.op, problem, [*tensors[:-1], result], result, node, region, fused)
 
@@ -133,16 +175,25 @@ class JobList:
             self.copy(name, holding(np.zeros((), node.dtype)), result, node)
             return
         q, k, v = (
-            x if _has_contiguous_rows(x) else self.copy(f"{name}.rows", x, in_arena(x.dtype, x.dimensions), like)
+            x
+            if _has_contiguous_rows(x)
+            else self.copy(f"{name}.rows", x, in_arena(x.dtype, x.dimensions), like)
             for x, like in zip((q, k, v), node.operands, strict=False)
         )
         out = result if _has_contiguous_rows(result) else in_arena(result.dtype, result.dimensions)
         masks = [mask.stretched((*out.dimensions[:-1], k.dimensions[-2])) for mask in masks]
         groups = attention.group_size(q.shape, k.shape, v.shape)
-        *tensors, last = (_grouped(x, out.shape[-3], groups) if groups > 1 else x for x in (q, k, v, *masks, out))
+        *tensors, last = (
+            _grouped(x, out.shape[-3], groups) if groups > 1 else x for x in (q, k, v, *masks, out)
+        )
         tensors = [*(x.stretched(last.dimensions[:-2], 2) for x in tensors), last]
         operands = tuple(
-            Operand(x.dtype, x.strides[-2], x.strides[-1] if 2 < index < len(tensors) - 1 else x.dtype.itemsize, False)
+            Operand(
+                x.dtype,
+                x.strides[-2],
+                x.strides[-1] if 2 < index < len(tensors) - 1 else x.dtype.itemsize,
+                False,
+            )
             for index, x in enumerate(tensors)
         )
         sizes = q.shape[-2], k.shape[-2], q.shape[-1], v.shape[-1]

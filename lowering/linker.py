@@ -16,11 +16,11 @@ from ..core.target import Target
 from ..runtime import callbacks, loader, program, threads, workspace
 from ..runtime.callbacks import PythonKernel, Strided
 from ..runtime.program import Header, Place, Program, Step
-from ..strategy.row import InPython
 from ..schedules import gather
+from ..strategy.row import InPython
 from .constants import Slabs
-from .jobs import Job
 from .heat import Heat
+from .jobs import Job
 from .memory import arena_offsets
 from .planner import Known, Plan, Planner, Situation
 from .tensors import Storage, Tensor
@@ -74,7 +74,9 @@ class Linker:
             workspace=space,
             grow=functools.partial(space.grow, int(words[Header.WORKSPACE_BYTES])),
             gives_scalar=(self._scalars and not outputs[0].shape) or None,
-            fail=functools.partial(_fail, {number: bounds for number, job in enumerate(jobs) if (bounds := _bounds(job))}),
+            fail=functools.partial(
+                _fail, {number: bounds for number, job in enumerate(jobs) if (bounds := _bounds(job))}
+            ),
             keeps=(
                 {id(step.code): step.code for step in steps},
                 {tensor.storage.constant for job in jobs for tensor in job.tensors},
@@ -87,10 +89,17 @@ class Linker:
             if not job.empty:
                 self._step(job, defaultdict(int), 1, self._arena)
 
-    def _step(self, job: Job, offsets: Mapping[Storage, int], most_threads: int, space: workspace.Workspace) -> Step:
+    def _step(
+        self, job: Job, offsets: Mapping[Storage, int], most_threads: int, space: workspace.Workspace
+    ) -> Step:
         launch = job.contest.launch(most_threads)
         places = tuple(
-            self._place(tensor, offsets, launch.prepacked if launch and index == 1 else 0, (job.result or tensor).dtype)
+            self._place(
+                tensor,
+                offsets,
+                launch.prepacked if launch and index == 1 else 0,
+                (job.result or tensor).dtype,
+            )
             for index, tensor in enumerate(job.tensors)
         )
         if launch:
@@ -109,7 +118,10 @@ class Linker:
             if not strip_width:
                 return Place(program.ABSOLUTE, storage.constant.dense().ctypes.data + tensor.offset)
             matrix = tensor.offset, tensor.shape[-2:], tensor.strides[-2:]
-            return Place(program.ABSOLUTE, storage.constant.packed(*matrix, dtype, strip_width, self._slabs).ctypes.data)
+            return Place(
+                program.ABSOLUTE,
+                storage.constant.packed(*matrix, dtype, strip_width, self._slabs).ctypes.data,
+            )
 
 
 def _bounds(job: Job) -> tuple[str, int] | None:

@@ -17,7 +17,6 @@ from ..strategy.explanation import Explanation
 from . import explaining, linker
 from .planner import Known, Planner, Situation
 
-
 _LEAST_RELEASED_BYTES = 65536  # smaller weights may be read in place by a chain
 
 

@@ -32,7 +32,9 @@ def _scaled(node: Value) -> tuple[float, Value]:
         options = [(x, scalar(c)) for x, c in _either_way(node, "multiply")]
         if node.op == "divide" and (divisor := scalar(node.operands[1])):
             options.append((node.operands[0], 1 / divisor))
-        usable = [(x, c) for x, c in options if isinstance(c, float) and math.isfinite(c) and x.shape == node.shape]
+        usable = [
+            (x, c) for x, c in options if isinstance(c, float) and math.isfinite(c) and x.shape == node.shape
+        ]
         if not usable:
             break
         node, factor = usable[0][0], factor * usable[0][1]
@@ -41,7 +43,7 @@ def _scaled(node: Value) -> tuple[float, Value]:
 
 def _factors(node: Value, whole: Value | None = None) -> tuple[float, list[Value]]:
     """A short product as a number and its other factors. `whole` is not taken apart."""
-    number, found, pending = 1.0, [], [node]
+    number, found, pending = 1.0, list[Value](), [node]
     while pending and len(found) + len(pending) <= _MOST_FACTORS:
         item = pending.pop()
         if item is not whole and item.op == "multiply":
@@ -89,7 +91,11 @@ def activation(node: Value) -> Value | None:
         if match := _gelu_argument(gate):
             op, x = match
             number, found = _factors(node, x)
-            if number == 0.5 and sorted(map(id, found)) == sorted((id(x), id(gate))) and x.shape == node.shape:
+            if (
+                number == 0.5
+                and sorted(map(id, found)) == sorted((id(x), id(gate)))
+                and x.shape == node.shape
+            ):
                 return pointwise.apply(op, x)
     return None
 
@@ -138,9 +144,17 @@ def fused_attention(node: Value) -> Value | None:
             continue
         (q_scale, q), (k_scale, k) = map(_scaled, _matrices(product))
         depths_known = isinstance(q.shape[-1], int) and isinstance(v.shape[-1], int) and q.shape[-1]
-        if depths_known and q.dtype == k.dtype == v.dtype == scores.dtype == node.dtype and v.shape[:-2] in (scores.shape[:-2], ()):
+        if (
+            depths_known
+            and q.dtype == k.dtype == v.dtype == scores.dtype == node.dtype
+            and v.shape[:-2] in (scores.shape[:-2], ())
+        ):
             masks = [mask for mask in (*kept, *biases) if not _changes_nothing(mask)]
-            settings = {"scale": scale * q_scale * k_scale, "hidden": hidden, "blanks": weights.attributes["blanks"]}
+            settings = {
+                "scale": scale * q_scale * k_scale,
+                "hidden": hidden,
+                "blanks": weights.attributes["blanks"],
+            }
             k, v = _ungrouped(q, k.mT, v)
             return attention.node(q, k, v, masks, causal=False, **settings)
     return None
@@ -152,7 +166,7 @@ def _matrices(product: Value) -> list[Value]:
 
 
 def _hidden(scores: Value) -> tuple[Value, list[Value], float]:
-    """Under a `where` that puts a number in some places: the scores, the mask of those kept, and the number."""
+    """Under a `where` with a number on one side: the scores, the mask of those kept, and the number."""
     if scores.op == "where":
         mask, then, otherwise = scores.operands
         if scalar(otherwise) is not None:
@@ -179,7 +193,10 @@ def _ungrouped(q: Value, k: Value, v: Value) -> list[Value]:
         if source.shape != (*x.shape[:-3], repeated.shape[-4], 1, *x.shape[-2:]):
             return [k, v]
         sources.append(layout.squeeze(source, -3))
-    shares = sources[0].shape[-3] == sources[1].shape[-3] == 1 or attention.group_size(q.shape, *(x.shape for x in sources)) > 1
+    shares = (
+        sources[0].shape[-3] == sources[1].shape[-3] == 1
+        or attention.group_size(q.shape, *(x.shape for x in sources)) > 1
+    )
     return sources if shares and q.ndim > 2 and q.shape[-3] == k.shape[-3] == v.shape[-3] else [k, v]
 
 

@@ -66,7 +66,9 @@ class Planner:
             raise ArgumentError(f"force maps an op or a node's name to an implementation, got {force!r}")
         self.target, self.rows, force = target, selection.ranked(table.rows(), target), force or {}
         if not self.rows:
-            raise SelectionError(f"this release has no implementations for {target.kind}. Use the llvm target")
+            raise SelectionError(
+                f"this release has no implementations for {target.kind}. Use the llvm target"
+            )
         forced_ops = {str(name).partition(".")[0] for name in force.values()}
         own_rows = any(isinstance(row.runs, InPython) for row in self.rows["batch_matmul"])
         # Unless our own kernels have every product to themselves, none may vanish into another node.
@@ -98,8 +100,17 @@ class Planner:
 
     def _read_force(self, force: Mapping[str, str]) -> dict[Hashable, Row]:
         """Keyed by op or by region. Any node of a region names it."""
-        anchored = [(region, region.anchor.op) for region in self.regions if region.anchor is not None] if force else []
-        regions = {self.names[node]: (region, op) for region, op in anchored if op in self.rows for node in region.members}
+        anchored = (
+            [(region, region.anchor.op) for region in self.regions if region.anchor is not None]
+            if force
+            else []
+        )
+        regions = {
+            self.names[node]: (region, op)
+            for region, op in anchored
+            if op in self.rows
+            for node in region.members
+        }
         subjects: dict[str, tuple[Hashable, str]] = {op: (op, op) for op in self.rows}
         subjects |= {alias: (op, op) for alias, op in _OP_ALIASES.items()} | regions
         forced = {}
@@ -138,8 +149,8 @@ class Planning:
             elif node.op == "constant":
                 tensors[node] = Tensor(planner.constants[node], node.dtype, self._dense(node))
             elif node.op in ("sizes", "range"):
-                array = reference.compute(node, [], self._situation.sizes)
-                tensors[node] = holding(array, [dimension.size_fixed for dimension in self._dense(node)])
+                data = reference.compute(node, [], self._situation.sizes)
+                tensors[node] = holding(data, [dimension.size_fixed for dimension in self._dense(node)])
             elif node.op != "input":
                 if node not in tensors:
                     tensors[node] = self._allocate(node)
@@ -165,8 +176,13 @@ class Planning:
         if key not in self._layouts:
             shape, known = resolve(value.shape, self._situation.sizes), self._situation.known
             if math.prod(size or 1 for size in shape) > MAX_ELEMENTS:
-                raise ShapeError(f"{self._planner.names[value]!r}: {show(shape)} is above the limit of 2**58 elements")
-            fixed = [known >= (Known.GRAPH if isinstance(size, int) else Known.SIZES) or size == 1 for size in value.shape]
+                raise ShapeError(
+                    f"{self._planner.names[value]!r}: {show(shape)} is above the limit of 2**58 elements"
+                )
+            fixed = [
+                known >= (Known.GRAPH if isinstance(size, int) else Known.SIZES) or size == 1
+                for size in value.shape
+            ]
             dimensions = Tensor.dense(Storage(), value.dtype, shape, fixed).dimensions
             self._layouts[key] = tuple(d if known else d._replace(stride_fixed=False) for d in dimensions)
         return self._layouts[key]
@@ -176,7 +192,9 @@ class Planning:
         if given and all(dimension.size for dimension in dimensions):  # NumPy gives empty arrays odd strides
             fixed = self._situation.known >= Known.STRIDES
             dimensions = tuple(
-                dense if dense.size == 1 or stride == dense.stride else dense._replace(stride=stride, stride_fixed=fixed)
+                dense
+                if dense.size == 1 or stride == dense.stride
+                else dense._replace(stride=stride, stride_fixed=fixed)
                 for dense, stride in zip(dimensions, given[0], strict=True)
             )
         return Tensor(Storage(array=index), value.dtype, dimensions)
@@ -208,7 +226,9 @@ class Planning:
         if node.op == "broadcast":
             return source.stretched(like)
         if node.op == "slice":
-            return source.sliced(resolve(node.attributes["starts"], self._situation.sizes), node.attributes["steps"], like)
+            return source.sliced(
+                resolve(node.attributes["starts"], self._situation.sizes), node.attributes["steps"], like
+            )
         if reshaped := source.reshaped(like):
             return reshaped
         dense = in_arena(node.dtype, source.dimensions)
@@ -220,7 +240,12 @@ def _only_multiplied(users: Mapping[Value, Sequence[Value | None]]) -> set[Value
     found: set[Value] = set()
     for node in reversed(list(users)):
         if all(
-            user is not None and (user in found if user.op == "view" else user.op == "batch_matmul" and user.operands[0] is not node)
+            user is not None
+            and (
+                user in found
+                if user.op == "view"
+                else user.op == "batch_matmul" and user.operands[0] is not node
+            )
             for user in users[node]
         ):
             found.add(node)

@@ -26,7 +26,9 @@ class Simplifying(Graph):
         self._seen: dict[Hashable, Value] = {}
         self._static: dict[Value, int] = {}  # constants and views of them, with the constant's element count
 
-    def add(self, op: str, operands: tuple[Value, ...], shape: Shape, dtype: DType, **attributes: Any) -> Value:
+    def add(
+        self, op: str, operands: tuple[Value, ...], shape: Shape, dtype: DType, **attributes: Any
+    ) -> Value:
         if op == "input":
             return super().add(op, operands, shape, dtype)
         settings: Hashable = tuple(attributes.items())
@@ -58,11 +60,16 @@ class Simplifying(Graph):
             return None
         if not all(operand in self._static for operand in node.operands):
             return None
-        count, largest = math.prod(map(int, node.shape)), max((self._static[x] for x in node.operands), default=0)
+        count, largest = (
+            math.prod(map(int, node.shape)),
+            max((self._static[x] for x in node.operands), default=0),
+        )
         if node.op == "constant" or node.op in VIEWS:  # folding a view would only copy its weights
             self._static[node] = largest if node.operands else count
             return None
-        if count > max(_FREELY_FOLDED, largest) or (self._keep_products and node.op in ("batch_matmul", "attention")):
+        if count > max(_FREELY_FOLDED, largest) or (
+            self._keep_products and node.op in ("batch_matmul", "attention")
+        ):
             return None
         return self.constant(reference.compute(node, [_contents(operand) for operand in node.operands], {}))
 
@@ -94,7 +101,10 @@ def simplify(graph: Graph, keep_products: bool, spell_out_attention: bool) -> Si
 
 
 def _rebuilt(
-    graph: Graph, names: Mapping[Value, str], keep_products: bool, special: Callable[[Value, tuple[Value, ...]], Value | None]
+    graph: Graph,
+    names: Mapping[Value, str],
+    keep_products: bool,
+    special: Callable[[Value, tuple[Value, ...]], Value | None],
 ) -> Simplifying:
     new = Simplifying(keep_products)
     mapped = {value: new.input(name, value.shape, value.dtype) for name, value in graph.inputs.items()}
@@ -112,7 +122,9 @@ def _rebuilt(
             value = new.add(node.op, operands, node.shape, node.dtype, **node.attributes)
         mapped[node] = value
         # The name goes to the node that does the work.
-        new.labels.setdefault(value.operands[0] if value.op == "reshape" and node.op not in VIEWS else value, names[node])
+        new.labels.setdefault(
+            value.operands[0] if value.op == "reshape" and node.op not in VIEWS else value, names[node]
+        )
     for name, value in graph.outputs.items():
         new.output(name, mapped[value])
     return new
@@ -120,7 +132,9 @@ def _rebuilt(
 
 def _rows_regrouped(x: Value) -> Value | None:
     """What x is a reshape of, if that left the last axis alone."""
-    keeps_rows = x.op == "reshape" and x.ndim > 1 and x.operands[0].ndim > 1 and x.operands[0].shape[-1] == x.shape[-1]
+    keeps_rows = (
+        x.op == "reshape" and x.ndim > 1 and x.operands[0].ndim > 1 and x.operands[0].shape[-1] == x.shape[-1]
+    )
     return x.operands[0] if keeps_rows else None
 
 
@@ -131,7 +145,9 @@ def _product_before_reshape(node: Value) -> Value | None:
     source = _rows_regrouped(a)
     if source is None or a.ndim != 2 or b.ndim != 2 or node.attributes["transpose_a"]:
         return None
-    product = node.graph.add(node.op, (source, b), (*source.shape[:-1], node.shape[-1]), node.dtype, **node.attributes)
+    product = node.graph.add(
+        node.op, (source, b), (*source.shape[:-1], node.shape[-1]), node.dtype, **node.attributes
+    )
     return layout.reshape(product, node.shape)
 
 
@@ -146,7 +162,9 @@ def _pointwise_before_reshape(node: Value) -> Value | None:
 
 def _pointwise_before_broadcast(node: Value) -> Value | None:
     """Computes each distinct element once."""
-    operands = tuple(operand.operands[0] if operand.op == "broadcast" else operand for operand in node.operands)
+    operands = tuple(
+        operand.operands[0] if operand.op == "broadcast" else operand for operand in node.operands
+    )
     if not any(operand.op == "broadcast" for operand in node.operands):
         return None
     shape = layout.broadcast_shape(node.graph, [operand.shape for operand in operands], node.op)
@@ -160,7 +178,10 @@ def _transpose_without_reshapes(node: Value) -> Value | None:
         return None
     flat = swapped.operands[0]
     (source,) = flat.operands
-    restores = source.shape[-2:] == flat.shape[-2:] and node.shape == (*source.shape[:-2], *swapped.shape[-2:])
+    restores = source.shape[-2:] == flat.shape[-2:] and node.shape == (
+        *source.shape[:-2],
+        *swapped.shape[-2:],
+    )
     return source.mT if restores and flat.ndim == 3 else None
 
 
@@ -196,7 +217,9 @@ def _with_merged_products(graph: Simplifying) -> Simplifying:
     if not groups:
         return graph
     names, merged, inputs = graph.names(), dict[int, Value](), dict[int, Value]()
-    group_of = {member: group for group in groups for product, _, result in group for member in (product, result)}
+    group_of = {
+        member: group for group in groups for product, _, result in group for member in (product, result)
+    }
 
     def special(node: Value, operands: tuple[Value, ...]) -> Value | None:
         if (group := group_of.get(node)) is None:
@@ -208,7 +231,13 @@ def _with_merged_products(graph: Simplifying) -> Simplifying:
         if id(group) not in merged:
             a, products = inputs[id(group)], [product for product, _, _ in group]
             weights = _joined(a.graph, [product.operands[1] for product in products])
-            whole = a.graph.add("batch_matmul", (a, weights), (*node.shape[:-1], weights.shape[-1]), node.dtype, **products[0].attributes)
+            whole = a.graph.add(
+                "batch_matmul",
+                (a, weights),
+                (*node.shape[:-1], weights.shape[-1]),
+                node.dtype,
+                **products[0].attributes,
+            )
             a.graph.labels[whole] = f"{names[products[0]]} (merged with {len(group) - 1})"
             biases = [bias for _, bias, _ in group if bias is not None]
             merged[id(group)] = whole + _joined(a.graph, biases) if biases else whole
@@ -219,6 +248,9 @@ def _with_merged_products(graph: Simplifying) -> Simplifying:
 
 
 def _joined(graph: Graph, constants: list[Value]) -> Value:
-    loads, width = [value.attributes["load"] for value in constants], sum(int(value.shape[-1]) for value in constants)
+    loads, width = (
+        [value.attributes["load"] for value in constants],
+        sum(int(value.shape[-1]) for value in constants),
+    )
     shape = (*map(int, constants[0].shape[:-1]), width)
     return graph.deferred(lambda: np.concatenate([load() for load in loads], -1), shape, constants[0].dtype)

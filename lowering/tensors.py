@@ -49,7 +49,9 @@ class Tensor(NamedTuple):
     def dense(storage: Storage, dtype: DType, shape: Sequence[int], fixed: Sequence[bool]) -> "Tensor":
         """C-ordered, so that each stride depends on every later size."""
         strides = dense_strides(shape, dtype.itemsize)
-        dimensions = (Dimension(size, strides[i], fixed[i], all(fixed[i + 1 :])) for i, size in enumerate(shape))
+        dimensions = (
+            Dimension(size, strides[i], fixed[i], all(fixed[i + 1 :])) for i, size in enumerate(shape)
+        )
         return Tensor(storage, dtype, tuple(dimensions))
 
     @property
@@ -128,7 +130,10 @@ class Tensor(NamedTuple):
 def axes_of(tensors: Sequence[Tensor], positions: Sequence[int], guide: int = -1) -> list[Axis]:
     """These axes of tensors that share them, in the order in which one of the tensors lies in memory."""
     axes = (
-        Axis(tensors[guide].dimensions[position].size, tuple([tensor.dimensions[position].stride for tensor in tensors]))
+        Axis(
+            tensors[guide].dimensions[position].size,
+            tuple([tensor.dimensions[position].stride for tensor in tensors]),
+        )
         for position in positions
     )
     return sorted(axes, key=lambda axis: -abs(axis.strides[guide]))
@@ -153,15 +158,21 @@ class Loops(NamedTuple):
         return Loops(rows.extent, columns.extent, operands, merged(outer, len(tensors)))
 
 
-def innermost(tensors: Sequence[Tensor], without: int | None = None, guide: int = -1) -> tuple[Axis, list[Axis]]:
+def innermost(
+    tensors: Sequence[Tensor], without: int | None = None, guide: int = -1
+) -> tuple[Axis, list[Axis]]:
     """The finest axis, with all that merge into it, and the others.
 
     A named axis counts even when its size is 1, so that the kernel is the same for every size.
     """
     dimensions = tensors[guide].dimensions
     positions = [i for i, dimension in enumerate(dimensions) if not dimension.trivial and i != without]
-    *outer, inner = axes_of(tensors, positions, guide) or [Axis(1, tuple(tensor.dtype.itemsize for tensor in tensors))]
-    while outer and (outer[-1].extent == 1 or outer[-1].strides == tuple(s * inner.extent for s in inner.strides)):
+    *outer, inner = axes_of(tensors, positions, guide) or [
+        Axis(1, tuple(tensor.dtype.itemsize for tensor in tensors))
+    ]
+    while outer and (
+        outer[-1].extent == 1 or outer[-1].strides == tuple(s * inner.extent for s in inner.strides)
+    ):
         inner = Axis(inner.extent * outer.pop().extent, inner.strides)
     return inner, outer
 

@@ -59,7 +59,10 @@ def declare(unit: Unit) -> None:
 def fill(table: int, functions: Iterable[str], objects: Iterable[object] = ()) -> None:
     """Writes the addresses of functions that this process has loaded, and then of objects."""
     process = ctypes.CDLL(None)
-    addresses = [*(ctypes.cast(process[name], ctypes.c_void_p).value for name in functions), *map(id, objects)]
+    addresses: list[Any] = [
+        *(ctypes.cast(process[name], ctypes.c_void_p).value for name in functions),
+        *map(id, objects),
+    ]
     (ctypes.c_void_p * len(addresses)).from_address(table)[:] = addresses
 
 

@@ -48,9 +48,7 @@ class Dispatcher(ABC):
 
     def new_entry(self) -> Callable[..., Any]:
         """The entry keeps this object alive, and not the other way round, so both go as soon as it does."""
-        entry = native.runtime().new_entry(
-            Hooks(self.programs, self._prepare, self._promote, self._convert)
-        )
+        entry = native.runtime().new_entry(Hooks(self.programs, self._prepare, self._promote, self._convert))
         self._entry = weakref.ref(entry)
         return entry
 

@@ -68,7 +68,9 @@ class Entry:
             arguments = f.stack(2 * WORD)
             for position, number in enumerate(numbers):
                 (arguments + position * WORD).store(number)
-            capi.call(f, "PyObject_Vectorcall", _field(program, Program, "fail"), arguments, 2, f.value(0, PTR))
+            capi.call(
+                f, "PyObject_Vectorcall", _field(program, Program, "fail"), arguments, 2, f.value(0, PTR)
+            )
             self._leave_if(True, *numbers, result, program)
         scalar = _field(program, Program, "gives_scalar").compare("ne", capi.known(f, "None")) & allocates
         capi.call(f, "Py_DecRef", program)

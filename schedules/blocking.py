@@ -144,7 +144,9 @@ def _launch(product: Product, cpu: CPU, threads: int, kc: int, reading: Reading)
     )
     tasks, arguments = product.batch * nest.down * nest.across, arguments + batch_arguments(product.axes)
     cost = cycles(product, cpu)
-    return Launch(Tiled(schedule), product.order, arguments, tasks, cost, scratch_bytes, prepacked=nest.prepacked)
+    return Launch(
+        Tiled(schedule), product.order, arguments, tasks, cost, scratch_bytes, prepacked=nest.prepacked
+    )
 
 
 class Nest:
@@ -176,10 +178,7 @@ class Nest:
             self.down, self.across = 1, column_blocks(product, cpu, threads, least, self.strips)
         else:
             room = max(LEAST_STRIPS, cpu.l2_bytes // 4 // (kc * self.strip_width))
-            if self.prepacked:  # the next group is on its way into L2 as well
-                import os
-                room = max(int(os.environ.get("LS", 2)), cpu.l2_bytes // int(os.environ.get("RM", 8)) // (kc * self.strip_width))
-            elif not self.pack_b:
+            if not (self.pack_b or self.prepacked):
                 room = self.strips
             least = 1 if self.pack_a else ceil_div(self.strips, room)  # wide tasks pack A less often
             tiles = self.row_tiles, self.strips
@@ -218,11 +217,10 @@ class Nest:
         if self.streaming:
             short = self.group * self.strip_width * self.vectors.parts < SHORT_ROW_BYTES
             return Prefetching(0, False, late(short * self.kc * b.row_stride, self.whole))
-        if self.prepacked:
-            import os
-            return Prefetching(0, product.k >= 64, 0, next_block=self.tallest > 2 and size > self.cpu.l1_bytes and "NB" not in os.environ)
         dense = max(abs(b.row_stride) * product.k, abs(b.column_stride) * product.n) == size
-        fetches = dense and self.down * self.across == 1 and size <= self.cpu.l2_bytes // 4
+        fetches = (
+            dense and not self.prepacked and self.down * self.across == 1 and size <= self.cpu.l2_bytes // 4
+        )
         lines = ceil_div(size, self.row_tiles * self.strips * ceil_div(product.k, self.kc) * CACHE_LINE)
         short_tiles = product.b_fixed and product.k < 64
         near_c = self.m_fixed and product.m * product.n * product.dtype.itemsize <= self.cpu.l2_bytes

@@ -5,9 +5,12 @@ from typing import NamedTuple
 
 from ..codegen.builder import Function
 from ..codegen.kernel import Frame, Kernel, Launch
+from ..codegen.values import minimum
 from ..core.cpus import CPU
 from .problem import Axis, count
 from .worklist import Worklist, batch_arguments
+
+TOGETHER = 4  # items go through each stage in fours, so that the next stage does not wait on the last
 
 
 class Stage(NamedTuple):
@@ -30,8 +33,15 @@ class Stages:
 def launch(problem: Stages, cpu: CPU, threads: int) -> Launch:
     operands, items = len(problem.axes[0].strides), count(problem.axes)
     kernel = Chain(problem.stages, operands, problem.values_bytes)
-    scratch = problem.values_bytes + problem.scratch_bytes
-    return Launch(kernel, tuple(range(operands)), batch_arguments(problem.axes), items, items * problem.item_cycles, scratch)
+    scratch = TOGETHER * problem.values_bytes + problem.scratch_bytes
+    return Launch(
+        kernel,
+        tuple(range(operands)),
+        batch_arguments(problem.axes),
+        items,
+        items * problem.item_cycles,
+        scratch,
+    )
 
 
 @dataclass(frozen=True)
@@ -44,7 +54,18 @@ class Chain(Kernel):
         return f"{len(self.stages)} steps in one pass"
 
     def emit(self, f: Function, frame: Frame) -> None:
-        for addresses in Worklist(f, frame, frame.arguments, self.operands).items():
-            for kernel, places in self.stages:
-                operands = [(frame.scratch if index is None else addresses[index]) + offset for index, offset in places]
-                kernel.emit_item(f, operands, frame.scratch + self.values_bytes)
+        work = Worklist(f, frame, frame.arguments, self.operands)
+        for starts, length in work.runs():
+            for first in f.range(0, length, TOGETHER):
+                for kernel, places in self.stages:
+                    for item in f.range(minimum(TOGETHER, length - first)):
+                        values = frame.scratch + item * self.values_bytes
+                        addresses = [
+                            start + (first + item) * step
+                            for start, step in zip(starts, work.steps, strict=True)
+                        ]
+                        operands = [
+                            (values if index is None else addresses[index]) + offset
+                            for index, offset in places
+                        ]
+                        kernel.emit_item(f, operands, frame.scratch + TOGETHER * self.values_bytes)

@@ -9,13 +9,24 @@ from ..codegen.values import Index, Value
 from ..codegen.vectors import Vectors
 from ..core.cpus import CPU
 from . import pointwise
-from .pointwise import Fused
 from .matrix import Matrix, either, load_row, pack, padded_row, spans, store_row
 from .numbers import Layout, assemble, late, separate
+from .pointwise import Fused
 from .problem import Product
 from .shapes import ladder
 from .sharing import can_be_cut, column_blocks, cycles
-from .tile import Accumulators, Run, each_tile, even_depth, multiply_step, pieces, position, share, tile_count, zeros
+from .tile import (
+    Accumulators,
+    Run,
+    each_tile,
+    even_depth,
+    multiply_step,
+    pieces,
+    position,
+    share,
+    tile_count,
+    zeros,
+)
 from .worklist import Blocks, Worklist, batch_arguments
 
 MAX_ROWS = 12
@@ -117,7 +128,9 @@ def _task(f: Function, s: Schedule, addresses: list[Value], scratch: Value, bloc
                 _store(f, vectors, c.at(row, column), sums, start)
     if s.epilogue:
         left, right = (position(s.columns, strip) for strip in strips)
-        pointwise.apply(f, s.epilogue.bind(addresses[3:]).after(c).at(0, left), c.at(0, left), s.m, right - left)
+        pointwise.apply(
+            f, s.epilogue.bind(addresses[3:]).after(c).at(0, left), c.at(0, left), s.m, right - left
+        )
 
 
 def _dot_tile(

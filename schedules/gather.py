@@ -31,7 +31,11 @@ def launch(problem: Gather, cpu: CPU, threads: int) -> Launch:
     indexed = tuple((late(size), late(stride)) for size, stride in problem.indexed)
     schedule, arguments = separate(Schedule(cut, layouts, indexed))
     items, checks = count(problem.axes), len(layouts) == 1
-    cycles = items * problem.rows * (30 + problem.columns / (1 if layouts[-1 if checks else 1].column_stride else 2))
+    cycles = (
+        items
+        * problem.rows
+        * (30 + problem.columns / (1 if layouts[-1 if checks else 1].column_stride else 2))
+    )
     kernel, arguments = (Bounds if checks else Gathering)(schedule), arguments + batch_arguments(problem.axes)
     return Launch(kernel, tuple(range(len(layouts))), arguments, items * cut.tasks, cycles, may_fail=checks)
 
@@ -56,7 +60,9 @@ class Bounds(Kernel):
             for row in f.range(top, top + rows):
                 for column in f.range(left, left + columns):
                     index = _index(f, Matrix(address, *layout).at(row, column))
-                    for _ in f.when((index >= size) | (index < (0 if layout.dtype.kind == "u" else 0 - size))):
+                    for _ in f.when(
+                        (index >= size) | (index < (0 if layout.dtype.kind == "u" else 0 - size))
+                    ):
                         f.finish(choose(index < 0, index, index + 1))
 
 
@@ -75,7 +81,9 @@ class Gathering(Kernel):
         s, arguments = assemble(self.schedule, frame.arguments)
         for addresses, down, across in Worklist(f, frame, arguments, len(s.layouts)).tasks(s.cut.blocks):
             top, left, rows, columns = s.cut.block(down, across)
-            matrices = [Matrix(address, *layout) for address, layout in zip(addresses, s.layouts, strict=True)]
+            matrices = [
+                Matrix(address, *layout) for address, layout in zip(addresses, s.layouts, strict=True)
+            ]
             for row in f.range(top, top + rows):
                 for column in [left] if self._by_rows else f.range(left, left + columns):
                     data, *indices, target = (matrix.at(row, column) for matrix in matrices)

@@ -79,7 +79,11 @@ class Passes(Kernel):
             target = Matrix(addresses[-1], *s.target)
             stores_vectors = target.by_rows is True and not (s.along and s.kind == "cumsum")
             wide = stores_vectors or (s.along and s.kind in _COMBINERS)
-            vectors = Vectors(f.cpu, dtype, REGISTERS * f.cpu.vector_bytes // max(4, s.before.formula.itemsize) if wide else 1)
+            vectors = Vectors(
+                f.cpu,
+                dtype,
+                REGISTERS * f.cpu.vector_bytes // max(4, s.before.formula.itemsize) if wide else 1,
+            )
             if s.along and isinstance(s.length, int):
                 vectors = vectors.narrowed(s.length)
             _, first, _, lines = s.lines.block(0, block)
@@ -92,15 +96,25 @@ class Line:
     """One line, or a vector's worth of neighbouring ones."""
 
     def __init__(
-        self, f: Function, s: Schedule, vectors: Vectors, before: Expression, after: Expression, target: Matrix, lines: Index
+        self,
+        f: Function,
+        s: Schedule,
+        vectors: Vectors,
+        before: Expression,
+        after: Expression,
+        target: Matrix,
+        lines: Index,
     ) -> None:
         self.f, self.s, self.vectors, self.lines = f, s, vectors, lines
         self.before, self.after, self.target = before, after, target
 
     def emit(self) -> None:
-        {"cumsum": self._cumsum, "softmax": self._softmax, "layer_norm": self._norm, "rms_norm": self._norm}.get(
-            self.s.kind, self._reduce
-        )()
+        {
+            "cumsum": self._cumsum,
+            "softmax": self._softmax,
+            "layer_norm": self._norm,
+            "rms_norm": self._norm,
+        }.get(self.s.kind, self._reduce)()
 
     def _walk(self) -> Iterator[tuple[Index, Index, Index]]:
         """The row, column and element count of each vector."""
@@ -109,7 +123,11 @@ class Line:
         return ((row, 0, self.lines) for row in self.f.range(self.s.length))
 
     def _fold(
-        self, vectors: Vectors, start: float, combine: Callable[[Value, Value], Value], term: Callable[..., Value]
+        self,
+        vectors: Vectors,
+        start: float,
+        combine: Callable[[Value, Value], Value],
+        term: Callable[..., Value],
     ) -> Value:
         """Combines `term(row, column, count)` over the line."""
         total = self.f.variable(self.f.value(start, vectors.type))
@@ -150,7 +168,9 @@ class Line:
             wide,
             _identity(kind, dtype),
             lambda x, y: FORMULAS[_COMBINERS[kind]](wide, x, y),
-            lambda row, column, filled: wide.convert(self.before.at(row, column).compute(self.vectors, filled), dtype),
+            lambda row, column, filled: wide.convert(
+                self.before.at(row, column).compute(self.vectors, filled), dtype
+            ),
         )
         total = total / self._length(total) if kind == "mean" else total
         self._keep(0, 0, self.lines, self.vectors.convert(total, wide.dtype))
@@ -168,7 +188,9 @@ class Line:
 
         def weight(*place: Index) -> Value:
             row, column, filled = place
-            return self._keep(row, column, filled, maths.exp_nonpositive(self._kept(row, column, filled) - shift))
+            return self._keep(
+                row, column, filled, maths.exp_nonpositive(self._kept(row, column, filled) - shift)
+            )
 
         scale = softmax_scale(self._fold(self.vectors, 0, Value.__add__, weight), str(self.s.setting))
         self._finish(lambda vector: scaled(vector, scale, str(self.s.setting)))
@@ -185,7 +207,9 @@ class Line:
         if self.s.kind == "layer_norm":
             centre = mean(self._first_read)
         read = self._kept if self.s.kind == "layer_norm" else self._first_read
-        spread = maths.intrinsic("sqrt", mean(lambda *place: square(read(*place) - centre)) + float(self.s.setting))
+        spread = maths.intrinsic(
+            "sqrt", mean(lambda *place: square(read(*place) - centre)) + float(self.s.setting)
+        )
         scale = self.f.value(1, spread.type) / spread
         self._finish(lambda vector: (vector - centre) * scale)
 
@@ -198,7 +222,11 @@ def finite_or_zero(top: Value) -> Value:
 def softmax_scale(total: Value, blanks: str) -> Value:
     """One over the sum of the weights, or 0 for a line that is to be blank."""
     scale = total.function.value(1, total.type) / total
-    return scale if blanks == "nan" else choose(total > 0 if blanks == "any" else total.compare("ne", 0), scale, 0)
+    return (
+        scale
+        if blanks == "nan"
+        else choose(total > 0 if blanks == "any" else total.compare("ne", 0), scale, 0)
+    )
 
 
 def scaled(vector: Value, scale: Value, blanks: str) -> Value:
@@ -208,5 +236,11 @@ def scaled(vector: Value, scale: Value, blanks: str) -> Value:
 def _identity(kind: str, dtype: DType) -> float:
     if kind not in ("max", "min"):
         return int(kind == "prod")
-    ends = (-math.inf, math.inf) if dtype.kind == "f" else (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    ends = (
+        (-math.inf, math.inf)
+        if dtype.kind == "f"
+        else (0, 1)
+        if dtype.kind == "b"
+        else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    )
     return ends[kind == "min"]

@@ -20,7 +20,7 @@ TASK_ELEMENTS = 4096
 
 
 class Expression(NamedTuple):
-    """A formula in generated code, with the matrices of its inputs, or of all but a first one that is given."""
+    """A formula in generated code, with its inputs' matrices. The first may come as a vector instead."""
 
     formula: Formula
     inputs: tuple[Matrix, ...]
@@ -63,7 +63,9 @@ def apply(f: Function, expression: Expression, target: Matrix, rows: Index, colu
     vectors = vectors_for(f.cpu, expression.formula, target, columns)
     for row in f.range(rows):
         for column, filled in spans(f, columns, vectors.width):
-            vectors.store(target.element(row, column), expression.at(row, column).compute(vectors, filled), filled)
+            vectors.store(
+                target.element(row, column), expression.at(row, column).compute(vectors, filled), filled
+            )
 
 
 class Cut(NamedTuple):
@@ -106,10 +108,14 @@ def launch(problem: Pointwise, cpu: CPU, threads: int) -> Launch:
     *sources, target = problem.operands
     rows, columns, fixed = problem.rows, problem.columns, problem.exact
     cut = Cut.of(rows, columns, min(columns, TASK_ELEMENTS), fixed=fixed)
-    schedule, arguments = separate(Schedule(cut, Fused.of(problem.formula, sources, fixed), Layout.by_kind(target, fixed)))
+    schedule, arguments = separate(
+        Schedule(cut, Fused.of(problem.formula, sources, fixed), Layout.by_kind(target, fixed))
+    )
     items, order = count(problem.axes), tuple(range(len(problem.operands)))
     cost = cycles(problem.formula, items * rows * columns, cpu) + items * rows * 4
-    return Launch(Mapping(schedule), order, arguments + batch_arguments(problem.axes), items * cut.tasks, cost)
+    return Launch(
+        Mapping(schedule), order, arguments + batch_arguments(problem.axes), items * cut.tasks, cost
+    )
 
 
 @dataclass(frozen=True)
@@ -121,7 +127,9 @@ class Mapping(Kernel):
 
     def emit(self, f: Function, frame: Frame) -> None:
         s, arguments = assemble(self.schedule, frame.arguments)
-        for addresses, down, across in Worklist(f, frame, arguments, len(s.fused.layouts) + 1).tasks(s.cut.blocks):
+        for addresses, down, across in Worklist(f, frame, arguments, len(s.fused.layouts) + 1).tasks(
+            s.cut.blocks
+        ):
             _task(f, s, addresses, down, across)
 
     def emit_item(self, f: Function, addresses: list[Value], scratch: Value) -> None:

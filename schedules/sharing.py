@@ -15,7 +15,9 @@ def cycles(product: Product, cpu: CPU) -> float:
     """A rough cost on one core: the arithmetic, or the traffic from a near cache."""
     arithmetic = product.multiply_adds / (Vectors.widest(cpu, product.dtype).type.lanes * PORTS)
     if product.epilogue:
-        arithmetic += product.epilogue.cycles * product.m * product.n * product.dtype.itemsize / cpu.vector_bytes
+        arithmetic += (
+            product.epilogue.cycles * product.m * product.n * product.dtype.itemsize / cpu.vector_bytes
+        )
     return product.batch * (4 + max(arithmetic, product.item_bytes / 24))
 
 

@@ -35,6 +35,9 @@ def rejects(product: Product, cpu: CPU) -> str | None:
     steps = product.m * product.k * len(pieces(product.n, vectors.width)) * vectors.parts
     if product.epilogue:
         steps += int(product.m * len(pieces(product.n, vectors.width)) * product.epilogue.cycles)
+    held = product.k * len(pieces(product.n, vectors.width)) * vectors.parts
+    if product.m > 2 and held > cpu.vector_registers - 4:
+        return f"the second operand would fill {held} registers"
     return f"{steps} vector operations are too many to unroll" if steps > MAX_STEPS else None
 
 

@@ -98,20 +98,15 @@ class Accumulators:
 
     def change(self, function: Callable[[int, int, Value], Value]) -> None:
         """Replaces each vector by `function(row, position, vector)`."""
-        self.set([[function(i, j, vector) for j, vector in enumerate(row)] for i, row in enumerate(self.get())])
+        self.set(
+            [[function(i, j, vector) for j, vector in enumerate(row)] for i, row in enumerate(self.get())]
+        )
 
     def store(self, vectors: Vectors, target: Matrix, columns: Sequence[tuple[int, int]]) -> None:
         """`columns` holds the start and element count of each vector in a row."""
         for row, totals in enumerate(self.get()):
             for (column, count), total in zip(columns, totals, strict=True):
                 vectors.store(target.element(row, column), total, count)
-
-
-class Stream(NamedTuple):
-    """Memory that the inner loop prefetches as it goes."""
-
-    start: Value
-    step_bytes: Index  # for each step of the sum
 
 
 def multiply_panels(
@@ -124,7 +119,6 @@ def multiply_panels(
     depth: Index,
     unroll: int,
     ahead: Index = 0,
-    stream: Stream | None = None,
 ) -> Accumulators:
     """The inner loop: `height` rows of A times the vectors of B that start at and span `loads`.
 
@@ -138,13 +132,7 @@ def multiply_panels(
         rows = [address.opaque() for address in rows]
     offset, cursor = f.variable(0), f.variable(b.address)
 
-    fetched = stream and f.variable(stream.start)
-
     def advance(steps: int) -> None:
-        if stream and fetched:
-            for line in range(-(-steps // 2)):
-                (fetched.get() + line * CACHE_LINE).prefetch()
-            fetched.set((fetched.get() + steps * stream.step_bytes).opaque())
         tile, here = totals.get(), b._replace(address=cursor.get())
         starts = [address + offset.get() for address in rows]
         for step in range(steps):

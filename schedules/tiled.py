@@ -16,13 +16,13 @@ from typing import NamedTuple
 
 from ..codegen.builder import Function
 from ..codegen.kernel import CACHE_LINE, Frame, Kernel
-from ..codegen.values import Index, Value, equal, maximum, minimum, select
+from ..codegen.values import Index, Value, equal, minimum, select
 from ..codegen.vectors import Vectors
 from . import pointwise
 from .matrix import Matrix, either, load_row, pack, write
 from .numbers import Layout, assemble
 from .pointwise import Expression, Fused
-from .tile import Accumulators, Run, Span, Stream, each_tile, even_depth, multiply_panels, pieces, position, share
+from .tile import Accumulators, Run, Span, each_tile, even_depth, multiply_panels, pieces, position, share
 from .worklist import Blocks, Worklist
 
 SWEEP_ROWS = (
@@ -48,7 +48,6 @@ class Prefetching(NamedTuple):
     next_b_bytes: Index  # of the next item's B, by each tile
     c: bool  # each tile's part of C, as the tile starts
     b_ahead: Index  # a streamed B, so many bytes ahead, by the inner loop
-    next_block: bool = False  # of a prepacked B, by the inner loop
 
 
 class Schedule(NamedTuple):
@@ -97,9 +96,15 @@ class Tiled(Kernel):
 
 
 class Task:
-    def __init__(self, f: Function, s: Schedule, scratch: Value, addresses: list[Value], b_step: Index) -> None:
+    def __init__(
+        self, f: Function, s: Schedule, scratch: Value, addresses: list[Value], b_step: Index
+    ) -> None:
         self.f, self.s, self.scratch, self.dtype = f, s, scratch, s.c.dtype
-        self.a, self.b, self.c = Matrix(addresses[0], *s.a), Matrix(addresses[1], *s.b), Matrix(addresses[2], *s.c)
+        self.a, self.b, self.c = (
+            Matrix(addresses[0], *s.a),
+            Matrix(addresses[1], *s.b),
+            Matrix(addresses[2], *s.c),
+        )
         self.vectors = Vectors(f.cpu, self.dtype, s.width)
         self.ragged = isinstance(s.n, Value)
         self.next_b = f.variable(self.b.address + b_step)
@@ -107,7 +112,9 @@ class Task:
         # A short epilogue runs on the tile in registers. A long one runs on each row of tiles while that is
         # in L1, so that its code is not repeated for every vector of every shape of tile.
         whole_tiles = self.c.by_rows is True and not self.ragged and s.scratch.c_panel is None
-        self.in_registers = bool(self.epilogue and whole_tiles and self.epilogue.formula.cycles <= SHORT_EPILOGUE)
+        self.in_registers = bool(
+            self.epilogue and whole_tiles and self.epilogue.formula.cycles <= SHORT_EPILOGUE
+        )
 
     def emit(self, row_block: Index, column_block: Index) -> None:
         f, s = self.f, self.s
@@ -137,15 +144,16 @@ class Task:
     def _tiles(self, a: Matrix, sums: Matrix, panel: Span, group: Span, start: Index, depth: Index) -> None:
         f, s = self.f, self.s
         last = start + depth >= s.k
-        for tile, row, height in each_tile(f, s.rows, *panel):
+        for _, row, height in each_tile(f, s.rows, *panel):
             for strip, column, size in each_tile(f, s.columns, *group):
                 width, c = self._width(column, size), sums.at(row, column)
                 self._prefetch(c, height, size)
                 b = self._b_strip(start, column, strip - group[0], size, width)
-                stream = self._next_block(b, tile - panel[0], panel, group, depth, last)
-                totals = self._multiply(a.at(row, 0), b, height, size, depth, stream)
+                totals = self._multiply(a.at(row, 0), b, height, size, depth)
                 finish = self.epilogue.at(row, column) if self.epilogue and self.in_registers else None
-                self._store(totals, c, size, width if s.scratch.c_panel is None else size, start, finish, last)
+                self._store(
+                    totals, c, size, width if s.scratch.c_panel is None else size, start, finish, last
+                )
             for _ in f.when(last if s.scratch.c_panel is None and not self.in_registers else False):
                 self._apply_epilogue(row, f.value(height), group)
 
@@ -153,7 +161,9 @@ class Task:
         if self.epilogue:
             left = position(self.s.columns, strips[0])
             c = self.c.at(row, left)
-            self.f.call_shared(pointwise.apply, self.epilogue.at(row, left).after(c), c, height, self._columns(strips))
+            self.f.call_shared(
+                pointwise.apply, self.epilogue.at(row, left).after(c), c, height, self._columns(strips)
+            )
 
     def _b_strip(self, start: Index, column: Index, index: Index, size: int, width: Index) -> Matrix:
         s = self.s
@@ -161,15 +171,6 @@ class Task:
             strips = Matrix.dense(self.b.address, self.dtype, s.prepacked * self.dtype.itemsize)
             return strips.at(start, column * s.k)
         return either((s.pack_b > 0) | (width < size), self._strip(index, size), self.b.at(start, column))
-
-    def _next_block(self, b: Matrix, turn: Index, panel: Span, group: Span, depth: Index, last: Index) -> Stream | None:
-        """Weights come from far away. Each row of tiles fetches its share of the strip that is used next."""
-        s = self.s
-        if not s.prefetching.next_block:
-            return None
-        onwards = select(last, (group[1] - group[0] - 1) * s.k + depth, depth)
-        step_bytes = b.row_stride // maximum(panel[1] - panel[0], 2) + 1
-        return Stream(b.element(onwards, 0) + turn * depth * step_bytes, step_bytes)
 
     def _width(self, column: Index, size: int) -> Index:
         return minimum(size, self.s.n - column) if self.ragged else size
@@ -219,21 +220,31 @@ class Task:
             (start + offset).prefetch()
         self.next_b.set(start + s.prefetching.next_b_bytes)
 
-    def _multiply(
-        self, a: Matrix, b: Matrix, height: int, size: int, depth: Index, stream: Stream | None
-    ) -> Accumulators:
+    def _multiply(self, a: Matrix, b: Matrix, height: int, size: int, depth: Index) -> Accumulators:
         s, loads = self.s, pieces(size, self.s.width)
         if s.prepacked:  # a flat tile spans several strips
-            loads = [(column % s.prepacked + (column - column % s.prepacked) * int(s.k), s.width) for column, _ in loads]
+            loads = [
+                (column % s.prepacked + (column - column % s.prepacked) * int(s.k), s.width)
+                for column, _ in loads
+            ]
         elif s.pack_b is True:  # strips are padded, which spares the last vector a mask
             loads = [(column, s.width) for column, _ in loads]
         # Unrolling the tiles at the edges would cost more in compiling than it saves.
         tall = height == s.rows[0].size or (isinstance(s.m, int) and s.m < 64) or (s.prepacked and height > 2)
         unroll = s.unroll if tall and size == s.columns[0].size else min(s.unroll, 2)
-        return multiply_panels(self.f, self.vectors, a, b, height, loads, depth, unroll, s.prefetching.b_ahead, stream)
+        return multiply_panels(
+            self.f, self.vectors, a, b, height, loads, depth, unroll, s.prefetching.b_ahead
+        )
 
     def _store(
-        self, totals: Accumulators, c: Matrix, size: int, width: Index, add: Index, finish: Expression | None, last: Index
+        self,
+        totals: Accumulators,
+        c: Matrix,
+        size: int,
+        width: Index,
+        add: Index,
+        finish: Expression | None,
+        last: Index,
     ) -> None:
         f, vectors, columns = self.f, self.vectors, pieces(size, self.s.width)
         height, row_bytes = len(totals.get()), len(columns) * vectors.width * self.dtype.itemsize
@@ -242,10 +253,14 @@ class Task:
         buffer = Matrix.dense(f.stack(height * row_bytes), self.dtype, row_bytes)
         target = either(detour, buffer, c)
         for _ in f.when(select(detour, 0, add) > 0):
-            totals.change(lambda i, j, total: load_row(vectors, target.at(i, columns[j][0]), columns[j][1]) + total)
+            totals.change(
+                lambda i, j, total: load_row(vectors, target.at(i, columns[j][0]), columns[j][1]) + total
+            )
         if finish:
             for _ in f.when(last):
-                totals.change(lambda i, j, total: finish.at(i, columns[j][0]).compute(vectors, columns[j][1], total))
+                totals.change(
+                    lambda i, j, total: finish.at(i, columns[j][0]).compute(vectors, columns[j][1], total)
+                )
         totals.store(vectors, target, columns)
         for _ in f.when(detour):
             source = buffer._replace(row_stride=f.value(row_bytes))

@@ -39,7 +39,7 @@ class Explanation:
         return asdict(self)
 
     def text(self, full: bool = False) -> str:
-        """Nodes that are alike are listed once. In a large graph only `full` lists the candidates that lost."""
+        """Nodes that are alike are listed once. In a large graph only `full` lists the losers."""
         groups: dict[object, list[Decision]] = {}
         for node in self.nodes:
             groups.setdefault((node.op, node.signature, *node.fused, *node.candidates), []).append(node)
@@ -49,7 +49,9 @@ class Explanation:
         lines = []
         for (node, *others), rows in shown:
             name = display(node.name) + (f" and {len(others)} more" if others else "")
-            head = f"{name}  {node.op}  {node.signature}" + (f"  fused: {_counted(node.fused)}" if node.fused else "")
+            head = f"{name}  {node.op}  {node.signature}" + (
+                f"  fused: {_counted(node.fused)}" if node.fused else ""
+            )
             lines.append(head)
             if brief and len(node.candidates) == 1:  # there was no choice to explain
                 continue

@@ -37,7 +37,10 @@ ROWS = (
     _row("attention.llvm.single", SPECIALISED, attention.single, attention.rejects_single),
     _row("attention.llvm.strips", GENERAL, attention.strips),
     *(_row(f"{op}.llvm", GENERAL, pointwise.launch) for op in ("pointwise", "copy")),
-    *(_row(f"{op}.llvm", GENERAL, lines.launch) for op in ("reduce", "cumsum", "softmax", "layer_norm", "rms_norm")),
+    *(
+        _row(f"{op}.llvm", GENERAL, lines.launch)
+        for op in ("reduce", "cumsum", "softmax", "layer_norm", "rms_norm")
+    ),
     *(_row(f"{op}.llvm", GENERAL, gather.launch) for op in ("gather", "bounds")),
     _row("chain.llvm", GENERAL, chain.launch),
 )

@@ -22,7 +22,9 @@ HAS_MKL = any(importlib.metadata.distributions(name="mkl"))
 needs_mkl = pytest.mark.skipif(not HAS_MKL, reason="MKL is not installed")
 
 PRODUCT_ROWS = {row.name: row for row in table.rows() if row.op == "batch_matmul"}
-GENERATED = [name for name, row in PRODUCT_ROWS.items() if row.provider == "llvm"]
+# The row for constant weights needs another kind of graph, so `run` makes B a constant for it.
+PACKED = "batch_matmul.llvm.packed"
+GENERATED = [name for name, row in PRODUCT_ROWS.items() if row.provider == "llvm" and name != PACKED]
 IMPLEMENTATIONS = [
     pytest.param(name, marks=[needs_mkl] * (row.provider == "mkl"), id=name.rpartition(".")[2])
     for name, row in PRODUCT_ROWS.items()
@@ -55,7 +57,7 @@ def reference(a, b):
 
 
 def poison(dtype):
-    return np.nan if np.dtype(dtype).kind in "fc" else -12345
+    return np.nan if np.dtype(dtype).kind in "fc" else 123
 
 
 def guarded(shape, dtype, at_end):
@@ -107,6 +109,8 @@ def product_graph(a, b, named=False, transposed=(False, False)):
 
 def run(name, a, b, out=None, named=False, target=None):
     """Multiplies through one implementation. Gives None if that refuses the problem."""
+    if name == PACKED:
+        return _run_packed(a, b, out, named, target)
     transposed = [x.strides[-2] == x.itemsize != x.strides[-1] for x in (a, b)]
     try:
         module = sg.compile(
@@ -115,6 +119,24 @@ def run(name, a, b, out=None, named=False, target=None):
         return module(*(x.mT if flip else x for x, flip in zip((a, b), transposed, strict=True)), out=out)
     except sg.SelectionError:
         return None
+
+
+def _run_packed(a, b, out, named, target):
+    """One module for each matrix of B."""
+    results = []
+    shape = (*np.broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1])
+    for index in np.ndindex(b.shape[:-2]):
+        where = index if b.size > b[index].size else ...
+        x, graph = a if a.shape[:-2] == (1,) else a[where], sg.Graph()
+        x = x[0] if x.ndim > 2 and where is not ... else x
+        rows = "m" if named else x.shape[-2]
+        graph.output("c", graph.input("a", (*x.shape[:-2], rows, x.shape[-1]), a.dtype.name) @ b[index])
+        try:
+            module = sg.compile(graph, target or "llvm", force={"c": PACKED})
+            results.append(module(x, out=None if out is None else out[where]))
+        except sg.SelectionError:
+            return None
+    return out if out is not None else np.reshape(np.array(results, a.dtype), shape)
 
 
 def check_exact(name, shape, dtype, layouts=("c", "c", "c"), named=False, target=None):
@@ -163,3 +185,37 @@ def python(code, *arguments, timeout=120, **environment):
     )
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
+
+
+def traced(function, *arrays, names=None):
+    """The graph of a function. `names` maps sizes to the names that stand for them."""
+    graph, names = sg.Graph(), names or {}
+    shapes = ([names.get(size, size) for size in array.shape] for array in arrays)
+    result = function(
+        *(graph.input(f"x{i}", s, a.dtype) for i, (s, a) in enumerate(zip(shapes, arrays, strict=True)))
+    )
+    for index, value in enumerate(result if isinstance(result, tuple) else (result,)):
+        graph.output(f"y{index}", value)
+    return graph
+
+
+def steps(graph, target="llvm", **sizes):
+    """Each kernel's op, and what is fused into it."""
+    return [(node.op, *node.fused) for node in sg.explain(graph, target=target, **sizes).nodes]
+
+
+def assert_close(result, expected, scale=30):
+    """Exactly for integers. For floats, to so many epsilons of the largest finite element."""
+    assert (result.shape, result.dtype) == (expected.shape, expected.dtype)
+    if expected.dtype.kind not in "fc":
+        np.testing.assert_array_equal(result, expected)
+        return
+    largest = abs(expected[np.isfinite(expected)]).max(initial=1e-30)
+    np.testing.assert_allclose(result, expected, rtol=0, atol=scale * np.finfo(expected.dtype).eps * largest)
+
+
+def placed(array, at_end=True):
+    """A copy against a protected page."""
+    copy = guarded(array.shape, array.dtype, at_end)
+    copy[...] = array
+    return copy

@@ -100,7 +100,7 @@ SQUARE = np.ones((3, 3), "f4")
         (np.ones((2, 3), "f4"), {}, r"out must have shape \[2,3\], got \[3,3\]"),
         (np.ones((3, 3)), {}, "out must be float64, got float32"),
         (2.0, {}, "scalar"),
-        (None, {}, "object is not supported"),
+        (None, {}, "is None|not supported"),
         ("text", {}, "not supported"),
         ([[1, 2], [3]], {}, "cannot be read as an array"),
         (np.ma.array(SQUARE, mask=np.eye(3)), {}, "masked"),
@@ -162,3 +162,17 @@ def test_a_shape_in_steady_use_gets_one_kernel_of_its_own_whatever_its_batch(loa
         result = sg.matmul(a[:batch], a[:batch].mT)
     assert len(loads) == 1
     assert_array_equal(result, a @ a.mT)
+
+
+def test_a_refused_option_does_not_spoil_an_equal_one():
+    stack = SQUARE[None]
+    with pytest.raises(sg.ArgumentError):
+        sg.batch_matmul(stack, stack, transpose_a=0.0, out_dtype="f8")
+    assert sg.batch_matmul(stack, stack, transpose_a=False, out_dtype="f8").all()
+
+
+def test_copies_too_large_for_memory():
+    swapped = np.broadcast_to(np.ones(1, ">f4"), (2**22, 2**22))
+    for mistake in (lambda: sg.matmul(swapped, swapped[0]), lambda: sg.Graph().constant(swapped)):
+        with pytest.raises(sg.OutOfMemoryError):
+            mistake()

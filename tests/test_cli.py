@@ -33,7 +33,7 @@ def test_explain():
 
 
 def test_bench_times_each_willing_implementation_and_numpy():
-    arguments = "bench", "9x4x3", "9x4x5", "--transpose-a", "--dtype", "Complex64", "--threads", "1"
+    arguments = "bench", "9x2x3", "9x2x5", "--transpose-a", "--dtype", "Complex64", "--threads", "1"
     rows = json.loads(command(*arguments, "--json").stdout)
     assert [row["implementation"].rpartition(".")[2] for row in rows] == [
         "small",
@@ -42,7 +42,7 @@ def test_bench_times_each_willing_implementation_and_numpy():
         "numpy",
     ]
     assert [row["chosen"] for row in rows] == [True, False, False, False]
-    assert rows[0]["gflops"] * rows[0]["seconds"] * 1e9 == pytest.approx(8 * 9 * 3 * 5 * 4)
+    assert rows[0]["gflops"] * rows[0]["seconds"] * 1e9 == pytest.approx(8 * 9 * 3 * 5 * 2)
     assert "against NumPy" in command("bench", "5", "5").stdout
 
 

@@ -15,7 +15,7 @@ pytestmark = pytest.mark.parametrize("name", IMPLEMENTATIONS)
 
 def sizes_for(name):
     """An m, n and k that this implementation takes."""
-    return (2, 200, 50) if name.endswith("rows") else (4, 5, 6)
+    return (2, 200, 50) if name.endswith(("rows", "packed")) else (4, 2, 3)
 
 
 def operands(name, batches=(3, 3), dtype="float32"):
@@ -40,7 +40,7 @@ def test_an_empty_batch_gives_an_empty_result(name, batches):
 def test_a_sum_of_nothing_is_zero(name, capfd):
     out = np.full((4, 4), np.nan, "f4")
     result = run(name, np.ones((4, 0), "f4"), np.ones((0, 4), "f4"), out)
-    assert result is None if name.endswith("rows") else not out.any()
+    assert result is None if name.endswith(("rows", "packed")) else not out.any()
     assert capfd.readouterr() == ("", "")  # where a library would complain of its arguments
 
 

@@ -27,7 +27,7 @@ from stratagemm.lowering import heat
 from stratagemm.schedules import blocking, dots
 
 # Between them, these reach every generated row and both forms of `rows`.
-SHAPES = [(3, 3, 5, 7), (2, 1, 37, 45), (2, 2, 301, 67), (2, 19, 21, 13), (1, 53, 83, 131)]
+SHAPES = [(3, 5, 2, 3), (3, 2, 5, 7), (2, 1, 37, 45), (2, 2, 301, 67), (2, 19, 21, 13), (1, 53, 83, 131)]
 TRANSPOSES = list(itertools.product(("c", "transposed"), repeat=2))
 
 
@@ -46,7 +46,7 @@ def test_exact_for_every_transpose(name, dtype):
 @pytest.mark.parametrize("name", IMPLEMENTATIONS)
 def test_exact_for_every_layout_of_each_operand(name, layout):
     choices = [(layout, "transposed", "c"), ("c", layout, "c"), ("c", "c", layout), (layout,) * 3]
-    assert sum(check_exact(name, shape, "float32", layouts) for shape in SHAPES[:4] for layouts in choices)
+    assert sum(check_exact(name, shape, "float32", layouts) for shape in SHAPES[:5] for layouts in choices)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -69,7 +69,9 @@ def test_exact_kernels_at_every_edge_of_a_tile(name):
     sweeps = [(2, m, 9, 5) for m in range(1, 14)] + [(2, 5, n, 3) for n in range(1, 34)]
     sweeps += [(2, 5, 8, k) for k in range(1, 18)]
     for shape, layout in zip(sweeps, itertools.cycle(("c", "transposed")), strict=False):
-        assert check_exact(name, shape, "float32", ("c", layout, "c")) or max(shape) > 16
+        assert check_exact(name, shape, "float32", ("c", layout, "c")) or (
+            name.endswith("small") and max(shape) > 12
+        )
 
 
 @pytest.mark.parametrize("named", [False, True])
@@ -117,6 +119,7 @@ def test_integers_wrap_as_numpy_does(dtype):
 
 
 BIT_SHAPES = [
+    (50, 1, 1, 3),
     *SHAPES,
     (4000, 4, 4, 4),
     (1, 200, 300, 1100),
@@ -157,3 +160,13 @@ sizes = st.one_of(st.integers(1, 5), st.integers(1, 40), st.integers(1, 200))
 def test_random_problems(shape, dtype, layouts, named, threads):
     sg.set_num_threads(threads)
     assert [check_exact(name, shape, dtype, layouts, named) for name in GENERATED][-1]
+
+
+@pytest.mark.parametrize(("n", "k", "order"), [(1, 3, "C"), (1, 1, "C"), (9, 4, "F")])
+def test_complex_bits_survive_a_batch_being_folded_and_transposed(n, k, order):
+    a, b = normals((50, 1, k), "complex64"), normals((k, n), "complex64")
+    outs = [np.empty((50, 1, n), "c8", order) for _ in "ab"]
+    sg.matmul(a, b, out=outs[0])
+    for _ in range(6000):
+        sg.matmul(a, b, out=outs[1])
+    assert outs[0].tobytes() == outs[1].tobytes()

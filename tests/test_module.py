@@ -142,7 +142,7 @@ def test_a_dropped_module_frees_its_constants_at_once():
     graph = sg.Graph()
     constant = graph.constant(B)
     graph.output("c", graph.input("a", A.shape) @ constant)
-    module, data = sg.compile(graph), weakref.ref(constant.attributes["data"])
+    module, data = sg.compile(graph), weakref.ref(constant.attributes["load"]())
     module(A)
     del graph, constant
     gc.collect()

@@ -38,7 +38,12 @@ def verdicts(explanation):
 
 def test_every_library_that_a_target_can_name_has_rows_and_every_operator_is_covered():
     assert {row.provider for row in LIBRARY_ROWS} == set(LIBRARIES["llvm"])
-    assert set(SPELLINGS) == set(operators._OPS)
+    multiply = {
+        f
+        for f in vars(operators).values()
+        if "products" in getattr(getattr(f, "__code__", None), "co_names", ())
+    }
+    assert set(SPELLINGS) == multiply
 
 
 @pytest.mark.parametrize("row", LIBRARY_ROWS, ids=lambda row: row.name)
@@ -208,3 +213,15 @@ def test_a_registered_function_may_call_its_own_module_and_its_errors_reach_the_
 def test_bad_names_cannot_be_registered(name):
     with pytest.raises(sg.ArgumentError):
         sg.register(name, print)
+
+
+def test_sizes_that_compile_guesses_at_never_refuse_a_graph():
+    with sg.register(
+        "batch_matmul.mine", np.matmul, rejects=lambda p, _: None if p.m == 64 else f"m = {p.m}"
+    ):
+        module = sg.compile(graph_of(sg.matmul, [("m", 8), (8, 8)]), force={"c": "batch_matmul.mine"})
+    assert module(np.ones((64, 8), "f4"), np.ones((8, 8), "f4")).all()
+    with pytest.raises(sg.SelectionError, match="m = 3"):
+        module(np.ones((3, 8), "f4"), np.ones((8, 8), "f4"))
+    stack = np.ones((1,) * 9 + (4, 4), "f4")
+    assert sg.compile(graph_of(sg.matmul, [(*"pqrstuvwx", 4, 4)] * 2))(stack, stack).all()

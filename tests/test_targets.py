@@ -158,7 +158,7 @@ def test_the_tiling_of_each_instruction_set_is_right(options, dtype, monkeypatch
     rows, small, direct, blocked = GENERATED
     plain, transposed = ("c",) * 3, ("c", "transposed", "c")
     for name, shape, layouts, named in [
-        (small, (3, 3, 5, 3), transposed, False),
+        (small, (3, 2, 5, 3), transposed, False),
         (rows, (2, 3, 7, 101), transposed, False),
         (rows, (1, 2, 201, 67), plain, False),
         (direct, (2, 13, 23, 11), plain, False),

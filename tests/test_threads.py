@@ -163,3 +163,20 @@ def test_the_environment_sets_the_count(ours, openmp, expected):
 def test_bad_thread_counts(count):
     with pytest.raises(sg.ArgumentError, match="from 1 to 256"):
         sg.set_num_threads(count)
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_forks_beside_calls_too_short_to_release_the_gil(target):
+    code = """
+        a = np.ones((4, 4), "f4")
+        def busy():
+            while True:
+                sg.matmul(a, a, target=sys.argv[1])
+        threading.Thread(target=busy, daemon=True).start()
+        for _ in range(60):
+            if (child := os.fork()) == 0:
+                os._exit(0)
+            os.waitpid(child, 0)
+        print("done")
+    """
+    assert python(code, target, timeout=60) == "done\n"

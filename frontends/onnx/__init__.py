@@ -17,5 +17,7 @@ def from_onnx(model: str | os.PathLike[str] | bytes | Any) -> Graph:
         try:
             from . import files, importer
         except ModuleNotFoundError as error:
-            raise UnavailableError(f"reading ONNX needs the onnx extra ({error}). Run `pip install onnx`") from None
+            raise UnavailableError(
+                f"reading ONNX needs the onnx extra ({error}). Run `pip install onnx`"
+            ) from None
     return importer.convert(*files.read(model))

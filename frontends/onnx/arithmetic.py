@@ -12,7 +12,8 @@ from ...graph.pointwise import apply
 from ...graph.value import Value
 from .node import CONVERTERS, Node, converts, dtype_of
 
-_SAME = "Add Ceil Cos Cosh Equal Erf Exp Floor Greater IsNaN Less Log Relu Sigmoid Sign Sin Sinh Sqrt Tan Tanh Where"
+_SAME = "Add Ceil Cos Cosh Equal Erf Exp Floor Greater IsNaN Less Log Relu"
+_SAME += " Sigmoid Sign Sin Sinh Sqrt Tan Tanh Where"
 _RENAMED = {
     **{op: op.lower() for op in _SAME.split()},
     **{op: f"arc{op[1:]}" for op in ("Acos", "Acosh", "Asin", "Asinh", "Atan", "Atanh")},
@@ -30,7 +31,9 @@ _RENAMED = {
 _VARIADIC = {"Max": "maximum", "Min": "minimum", "Sum": "add"}
 CONVERTERS.update(dict.fromkeys(_RENAMED, lambda node: apply(_RENAMED[node.op], *node.inputs)))
 CONVERTERS.update(
-    dict.fromkeys(_VARIADIC, lambda node: functools.reduce(functools.partial(apply, _VARIADIC[node.op]), node.inputs))
+    dict.fromkeys(
+        _VARIADIC, lambda node: functools.reduce(functools.partial(apply, _VARIADIC[node.op]), node.inputs)
+    )
 )
 
 
@@ -64,7 +67,9 @@ _COMPOSED: dict[str, Callable[[Value, Node], Value]] = {
     "Mod": lambda x, node: apply("fmod" if node.get("fmod") else "remainder", x, node[1]),
     "PRelu": lambda x, node: _where(x < 0, node[1] * x, x),
     "Reciprocal": lambda x, node: 1 / x,
-    "Selu": lambda x, node: node.get("gamma", 1.0507009873554805) * _elu(x, node.get("alpha", 1.6732632423543772)),
+    "Selu": lambda x, node: (
+        node.get("gamma", 1.0507009873554805) * _elu(x, node.get("alpha", 1.6732632423543772))
+    ),
     "Softplus": lambda x, node: _softplus(x),
     "Softsign": lambda x, node: x / (1 + abs(x)),
     "Swish": lambda x, node: x * apply("sigmoid", x * node.get("alpha", 1.0)),
@@ -117,7 +122,9 @@ _REDUCTIONS: dict[str, Callable[[Value, Callable[[Value, str], Value]], Value]] 
 def reduction(node: Node) -> Value:
     x = node[0]
     axes = node.numbers(1, "axes") or ([] if node.get("noop_with_empty_axes") else list(range(x.ndim)))
-    result = _REDUCTIONS[node.op](x, lambda value, kind: lines.reduce(value, kind, axes, True)).astype(x.dtype)
+    result = _REDUCTIONS[node.op](x, lambda value, kind: lines.reduce(value, kind, axes, True)).astype(
+        x.dtype
+    )
     return result if node.get("keepdims", 1) else layout.squeeze(result, axes)
 
 
@@ -128,7 +135,9 @@ def extreme_position(node: Node) -> Value:
     positions = node.graph.range(0, x.shape[axis], 1)[(slice(None), *[None] * (x.ndim - 1 - axis))]
     hits = (x == lines.reduce(x, node.op[3:].lower(), axis, True)) | (x != x)
     misses = -1 if last else np.iinfo(np.int64).max
-    return lines.reduce(_where(hits, positions, misses), "max" if last else "min", axis, bool(node.get("keepdims", 1)))
+    return lines.reduce(
+        _where(hits, positions, misses), "max" if last else "min", axis, bool(node.get("keepdims", 1))
+    )
 
 
 @converts("CumSum")
@@ -137,6 +146,8 @@ def cumulative_sum(node: Node) -> Value:
     order = slice(None, None, -1 if node.get("reverse") else 1)
     x = x[order]
     if node.get("exclusive"):
-        x = indexing.concat([layout.broadcast_to(pointwise.number(node.graph, 0, x.dtype), (1, *x.shape[1:])), x])[:-1]
+        x = indexing.concat(
+            [layout.broadcast_to(pointwise.number(node.graph, 0, x.dtype), (1, *x.shape[1:])), x]
+        )[:-1]
     sums = lines.cumsum(layout.swap_axes(x, 0, axis), axis).astype(x.dtype)
     return layout.swap_axes(layout.swap_axes(sums, axis, 0)[order], 0, axis)

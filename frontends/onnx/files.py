@@ -31,7 +31,9 @@ class WeightFile:
         self._state = self._current_state()
         self.size = self._state[0]
         if os.pread(self.descriptor, 64, 0).startswith(b"version https://git-lfs"):
-            raise ModelError(f"{path} is a Git LFS pointer, not the file itself. Fetch it with `git lfs pull`")
+            raise ModelError(
+                f"{path} is a Git LFS pointer, not the file itself. Fetch it with `git lfs pull`"
+            )
 
     def _current_state(self) -> tuple[int, int]:
         status = os.fstat(self.descriptor)
@@ -58,28 +60,44 @@ class Weights:
         shape = tuple(tensor.dims)
         if tensor.data_location != onnx.TensorProto.EXTERNAL:
             try:
-                array = np.require(onnx.numpy_helper.to_array(tensor), dtype, "CA")
+                array = np.require(onnx.numpy_helper.to_array(tensor), dtype, ["C", "A"])
             except (ValueError, TypeError) as error:
-                raise ModelError(f"the data of tensor {tensor.name!r} does not fit its shape: {error}") from None
+                raise ModelError(
+                    f"the data of tensor {tensor.name!r} does not fit its shape: {error}"
+                ) from None
             return lambda: array
-        entries, size = {entry.key: entry.value for entry in tensor.external_data}, math.prod(shape) * dtype.itemsize
+        entries, size = (
+            {entry.key: entry.value for entry in tensor.external_data},
+            math.prod(shape) * dtype.itemsize,
+        )
         file, offset = self._open(entries.get("location", ""), tensor.name), entries.get("offset", "0")
         if not offset.isdecimal() or entries.get("length", str(size)) != str(size):
             raise ModelError(f"the offset or length of tensor {tensor.name!r} does not fit its shape")
         if int(offset) + size > file.size:
-            raise ModelError(f"{file.path} is truncated: it ends at byte {file.size}, within tensor {tensor.name!r}")
+            raise ModelError(
+                f"{file.path} is truncated: it ends at byte {file.size}, within tensor {tensor.name!r}"
+            )
         return lambda: file.read(int(offset), shape, dtype)
 
     def _open(self, location: str, name: str) -> WeightFile:
         if location not in self._files:
             if self._own is None:
-                raise ModelError(f"tensor {name!r} is in the file {location!r}. Pass from_onnx the model's path")
+                raise ModelError(
+                    f"tensor {name!r} is in the file {location!r}. Pass from_onnx the model's path"
+                )
             # The name must stay within the model's folder. What the folder's owner linked there is theirs.
-            if not location or "\0" in location or PureWindowsPath(location).anchor or ".." in PureWindowsPath(location).parts:
+            if (
+                not location
+                or "\0" in location
+                or PureWindowsPath(location).anchor
+                or ".." in PureWindowsPath(location).parts
+            ):
                 raise ModelError(f"tensor {name!r} is said to be at {location!r}, outside the model's folder")
             path = self._own.path.parent / location
             if not _stays_inside(path, self._own.path):
-                raise ModelError(f"{path}, which holds tensor {name!r}, is a link to outside the model's folder")
+                raise ModelError(
+                    f"{path}, which holds tensor {name!r}, is a link to outside the model's folder"
+                )
             try:
                 self._files[location] = WeightFile(path)
             except OSError as error:
@@ -90,7 +108,10 @@ class Weights:
 def _stays_inside(path: Path, model: Path) -> bool:
     """Links may lead to where the model's own file really is, as both do in the Hugging Face cache."""
     real = Path(os.path.realpath(path))
-    return real.is_relative_to(os.path.realpath(model.parent)) or real.parent == Path(os.path.realpath(model)).parent
+    return (
+        real.is_relative_to(os.path.realpath(model.parent))
+        or real.parent == Path(os.path.realpath(model)).parent
+    )
 
 
 def read(model: Any) -> tuple[onnx.ModelProto, Weights]:
@@ -99,7 +120,9 @@ def read(model: Any) -> tuple[onnx.ModelProto, Weights]:
     if isinstance(model, bytes):
         return _parse(model, "the data"), Weights(None)
     if not isinstance(model, str | os.PathLike):
-        raise ArgumentError(f"from_onnx takes a path, bytes or an onnx.ModelProto, got {type(model).__name__}")
+        raise ArgumentError(
+            f"from_onnx takes a path, bytes or an onnx.ModelProto, got {type(model).__name__}"
+        )
     try:
         file = WeightFile(Path(model))
     except (OSError, ValueError) as error:
@@ -112,7 +135,9 @@ def read(model: Any) -> tuple[onnx.ModelProto, Weights]:
         try:
             slim = _without_weights(data, 0, len(data), _PATH_TO_WEIGHTS)
         except EOFError:
-            cause = "is truncated" if data[0] == 8 else "is not an ONNX model"  # a model starts with its IR version
+            cause = (
+                "is truncated" if data[0] == 8 else "is not an ONNX model"
+            )  # a model starts with its IR version
             raise ModelError(f"{model} {cause}: a field runs past its end") from None
     return _parse(slim, str(model)), Weights(file)
 
@@ -144,7 +169,9 @@ def _without_weights(data: mmap.mmap, start: int, end: int, path: tuple[int, ...
             for key, value in (("location", _IN_MODEL), ("offset", body), ("length", stop - body)):
                 place.external_data.add(key=key, value=str(value))
             tail = place.SerializeToString()
-            return b"".join([*parts, data[stop:end], tail])  # the last value of a field is the one that counts
+            return b"".join(
+                [*parts, data[stop:end], tail]
+            )  # the last value of a field is the one that counts
     return b"".join(parts)
 
 
@@ -156,7 +183,9 @@ def _fields(data: mmap.mmap, position: int, end: int) -> Iterator[tuple[int, int
         for length, byte in enumerate(data[position : min(position + 10, end)], 1):
             if byte < 0x80:
                 position += length
-                return sum((part & 0x7F) << 7 * i for i, part in enumerate(data[position - length : position]))
+                return sum(
+                    (part & 0x7F) << 7 * i for i, part in enumerate(data[position - length : position])
+                )
         raise EOFError
 
     while position < end:

@@ -10,7 +10,7 @@ from ...core.errors import Error, ModelError
 from ...core.sizes import as_shape
 from ...graph.ir import Graph
 from ...graph.value import VIEWS, Value
-from . import arithmetic, layers, shapes  # noqa: F401  (they register their converters)
+from . import arithmetic, attention, layers, shapes  # noqa: F401  (they register their converters)
 from .files import Weights
 from .node import CONVERTERS, Evaluator, Node, UnsupportedError, dtype_of
 
@@ -20,15 +20,29 @@ _DOMAINS = ("", "ai.onnx")
 
 def convert(model: onnx.ModelProto, weights: Weights) -> Graph:
     opset = max((entry.version for entry in model.opset_import if entry.domain in _DOMAINS), default=0)
-    ops = (node.op_type if node.domain in _DOMAINS else f"{node.domain}.{node.op_type}" for node in model.graph.node)
+    ops = (
+        node.op_type if node.domain in _DOMAINS else f"{node.domain}.{node.op_type}"
+        for node in model.graph.node
+    )
     if unsupported := Counter(op for op in ops if op not in CONVERTERS):
-        listed = ", ".join(f"{op!r} ({count} node{'s' * (count > 1)})" for op, count in sorted(unsupported.items()))
+        listed = ", ".join(
+            f"{op!r} ({count} node{'s' * (count > 1)})" for op, count in sorted(unsupported.items())
+        )
         raise ModelError(f"the model uses ops that are not supported: {listed}")
     if not opset:
         raise ModelError("the model is truncated or incomplete: it names no ONNX opset")
-    if opset < LEAST_OPSET:
-        raise ModelError(f"the model has opset {opset}, and the least supported is {LEAST_OPSET}. onnx.version_converter can raise it")
+    if outdated := sorted({node.op_type for node in model.graph.node if _outdated(node.op_type, opset)}):
+        raise ModelError(
+            f"the model has opset {opset}, and {', '.join(outdated)} changed between that and {LEAST_OPSET}, "
+            "the least that is supported. onnx.version_converter can raise it"
+        )
     return Importer(model.graph, weights, opset).graph
+
+
+def _outdated(op: str, opset: int) -> bool:
+    return opset < LEAST_OPSET and (
+        not onnx.defs.has(op, LEAST_OPSET) or onnx.defs.get_schema(op, LEAST_OPSET).since_version > opset
+    )
 
 
 class Importer:
@@ -52,11 +66,15 @@ class Importer:
         if not tensor.HasField("shape"):
             raise ModelError(f"input {info.name!r} must be a tensor with a declared rank")
         shape = [
-            dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else self._size_name(dim.dim_param, info.name, axis)
+            dim.dim_value
+            if dim.HasField("dim_value") and dim.dim_value >= 0
+            else self._size_name(dim.dim_param, info.name, axis)
             for axis, dim in enumerate(tensor.shape.dim)
         ]
         # A module takes its outputs under the name "out".
-        return self.graph.input("out_" if info.name == "out" else info.name, shape, dtype_of(tensor.elem_type))
+        return self.graph.input(
+            "out_" if info.name == "out" else info.name, shape, dtype_of(tensor.elem_type)
+        )
 
     def _size_name(self, given: str, owner: str, axis: int) -> str:
         """An identifier of its own for each name in the file, and for each size without one."""

@@ -1,5 +1,6 @@
 """One ONNX node, as a converter sees it."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,6 +9,7 @@ import onnx
 
 from ...core.dtypes import STORED, Array, DType
 from ...core.errors import ModelError
+from ...core.sizes import resolve
 from ...core.symbols import Symbol, greatest, least, quotient
 from ...graph import pointwise, reference
 from ...graph.ir import Graph
@@ -16,7 +18,7 @@ from ...graph.value import Value
 Converter = Callable[["Node"], Value | Sequence[Value]]
 CONVERTERS: dict[str, Converter] = {}
 
-_DTYPES = {onnx.helper.np_dtype_to_tensor_dtype(dtype): dtype for dtype in STORED}
+_DTYPES: dict[int, DType] = {onnx.helper.np_dtype_to_tensor_dtype(dtype): dtype for dtype in STORED}
 _MOST_ELEMENTS = 2**26  # in a value that is worked out on import
 
 
@@ -35,7 +37,9 @@ def converts(*ops: str) -> Callable[[Converter], Converter]:
 def dtype_of(code: int) -> DType:
     if code not in _DTYPES:
         known = code in onnx.TensorProto.DataType.values()
-        raise UnsupportedError(f"the element type {onnx.TensorProto.DataType.Name(code) if known else code} is not supported")
+        raise UnsupportedError(
+            f"the element type {onnx.TensorProto.DataType.Name(code) if known else code} is not supported"
+        )
     return _DTYPES[code]
 
 
@@ -59,13 +63,11 @@ class Evaluator:
     def _possible(self, node: Value) -> bool:
         numbers = (*node.shape, *node.attributes.get("starts", ()), node.attributes.get("start", 0))
         static = all(isinstance(number, int) for number in numbers)
-        return node.op != "input" and static and np.prod(node.shape, dtype=float) <= _MOST_ELEMENTS
+        return node.op != "input" and static and math.prod(resolve(node.shape, {})) <= _MOST_ELEMENTS
 
     def _compute(self, node: Value) -> Array | None:
-        if node.op == "sizes":
-            return np.array(node.attributes["values"], object).reshape(node.shape) if any(
-                isinstance(size, Symbol) for size in node.attributes["values"]
-            ) else reference.compute(node, [], {})
+        if any(isinstance(size, Symbol) for size in node.attributes.get("values", ())):
+            return np.array(node.attributes["values"], np.object_).reshape(resolve(node.shape, {}))
         operands = [x for operand in node.operands if (x := self._known[operand]) is not None]
         if len(operands) < len(node.operands):
             return None
@@ -75,7 +77,11 @@ class Evaluator:
             result = _symbolic(node, operands)
         except (TypeError, IndexError, ValueError):  # it takes more than arithmetic, or the sizes' values
             return None
-        return result if result is None or any(isinstance(x, Symbol) for x in result.flat) else result.astype(node.dtype)
+        return (
+            result
+            if result is None or any(isinstance(x, Symbol) for x in result.flat)
+            else result.astype(node.dtype)
+        )
 
 
 def _equal(left: Any, right: Any) -> bool:
@@ -104,7 +110,7 @@ def _symbolic(node: Value, operands: list[Array]) -> Array | None:
         return None if node.op in pointwise.OPS else reference.compute(node, operands, {})
     if node.dtype.kind not in ("i" if node.op == "cast" else "ib"):
         return None
-    result = np.empty(node.shape, object)
+    result = np.empty(resolve(node.shape, {}), np.object_)
     arguments = np.broadcast_arrays(*(operand.astype(object) for operand in operands))
     for index in np.ndindex(result.shape):
         result[index] = _SYMBOLIC[node.op](*(argument[index] for argument in arguments))
@@ -113,9 +119,14 @@ def _symbolic(node: Value, operands: list[Array]) -> Array | None:
 
 class Node:
     def __init__(
-        self, proto: onnx.NodeProto, inputs: list[Value | None], opset: int, graph: Graph, evaluate: Evaluator,
+        self,
+        proto: onnx.NodeProto,
+        inputs: list[Value | None],
+        opset: int,
+        graph: Graph,
+        evaluate: Evaluator,
         constant: Callable[[onnx.TensorProto], Value],
-    ) -> None:  # fmt: skip
+    ) -> None:
         self.op, self.output_count, self.opset, self.graph = proto.op_type, len(proto.output), opset, graph
         self._inputs, self._evaluate, self.constant = inputs, evaluate, constant
         self.attributes = {item.name: onnx.helper.get_attribute_value(item) for item in proto.attribute}
@@ -139,7 +150,9 @@ class Node:
     def array(self, index: int) -> Array:
         """An input that must be known before the model runs."""
         if (array := self._evaluate(self[index])) is None:
-            raise UnsupportedError(f"input {index} must be a constant or follow from shapes, not from the data")
+            raise UnsupportedError(
+                f"input {index} must be a constant or follow from shapes, not from the data"
+            )
         return array
 
     def numbers(self, index: int, attribute: str = "") -> Any:

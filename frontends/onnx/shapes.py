@@ -1,6 +1,7 @@
 """Converters for constants, shapes, layout and indexing."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -18,12 +19,18 @@ _PLAIN_CONSTANTS = {"value_float": "f4", "value_floats": "f4", "value_int": "i8"
 def constant(node: Node) -> Value:
     ((name, value),) = node.attributes.items()
     node.require(name == "value" or name in _PLAIN_CONSTANTS, name)
-    return node.constant(value) if name == "value" else node.graph.constant(np.array(value, _PLAIN_CONSTANTS[name]))
+    return (
+        node.constant(value)
+        if name == "value"
+        else node.graph.constant(np.array(value, _PLAIN_CONSTANTS[name]))
+    )
 
 
 @converts("ConstantOfShape")
 def constant_of_shape(node: Node) -> Value:
-    value = node.constant(node.get("value")) if "value" in node.attributes else node.graph.constant(np.float32(0))
+    value = (
+        node.constant(node.get("value")) if "value" in node.attributes else node.graph.constant(np.float32(0))
+    )
     return layout.broadcast_to(value.reshape(()), node.numbers(0))
 
 
@@ -44,13 +51,16 @@ def value_range(node: Node) -> Value:
     node.require(not isinstance(step, str) and step, "a step that is 0 or depends on a size")
     if node[0].dtype.kind != "f":
         return node.graph.range(start, stop, step).astype(node[0].dtype)
-    return node.graph.range(0, math.ceil((stop - start) / step), 1).astype(node[0].dtype) * step + start
+    counted = node.graph.range(0, math.ceil((stop - start) / step), 1).astype(node[0].dtype)
+    return counted * node[2].reshape(()) + node[0].reshape(())
 
 
 @converts("Reshape")
 def reshape(node: Node) -> Value:
     x, keeps_zero = node[0], node.get("allowzero")
-    return x.reshape([x.shape[axis] if size == 0 and not keeps_zero else size for axis, size in enumerate(node.numbers(1))])
+    return x.reshape(
+        [x.shape[axis] if size == 0 and not keeps_zero else size for axis, size in enumerate(node.numbers(1))]
+    )
 
 
 @converts("Flatten")
@@ -62,7 +72,10 @@ def flatten(node: Node) -> Value:
 @converts("Squeeze")
 def squeeze(node: Node) -> Value:
     axes = node.numbers(1, "axes")
-    node.require(axes is not None or all(isinstance(size, int) for size in node[0].shape), "squeezing named sizes without axes")
+    node.require(
+        axes is not None or all(isinstance(size, int) for size in node[0].shape),
+        "squeezing named sizes without axes",
+    )
     return layout.squeeze(node[0], axes)
 
 
@@ -85,7 +98,9 @@ def expand(node: Node) -> Value:
 @converts("Tile")
 def tile(node: Node) -> Value:
     x, pairs = node[0], list(zip(node.numbers(1), node[0].shape, strict=True))
-    repeated = layout.broadcast_to(layout.expand_dims(x, range(0, 2 * x.ndim, 2)), [size for pair in pairs for size in pair])
+    repeated = layout.broadcast_to(
+        layout.expand_dims(x, range(0, 2 * x.ndim, 2)), [size for pair in pairs for size in pair]
+    )
     return repeated.reshape([count * size for count, size in pairs])
 
 
@@ -121,16 +136,34 @@ def concat(node: Node) -> Value:
     return indexing.concat(node.inputs, node.get("axis"))
 
 
+# Each maps positions, some outside an axis of this size, to positions within it.
+_PADDINGS: dict[str, Callable[[Value, Any], Value]] = {
+    "edge": lambda positions, size: pointwise.clip(positions, 0, size - 1),
+    "wrap": lambda positions, size: positions % size,
+    "reflect": lambda positions, size: abs(abs(positions % (2 * size - 2) - (size - 1)) - (size - 1)),
+}
+
+
 @converts("Pad")
 def pad(node: Node) -> Value:
-    node.require(node.get("mode", "constant") == "constant", "a mode other than constant")
     x, pads, fill = node[0], node.numbers(1), node.optional(2)
+    mode = node.get("mode", "constant")
     fill = pointwise.number(node.graph, 0, x.dtype) if fill is None else fill.reshape(())
     axes = layout.as_axes(node.numbers(3) or range(x.ndim), x.ndim, "Pad")
     for axis, before, after in zip(axes, pads[: len(axes)], pads[len(axes) :], strict=True):
-        x = along(x, axis, slice(max(-before, 0), after if after < 0 else None))
-        edges = [layout.broadcast_to(fill, (*x.shape[:axis], max(width, 0), *x.shape[axis + 1 :])) for width in (before, after)]
-        x = indexing.concat([edges[0], x, edges[1]], axis) if before > 0 or after > 0 else x
+        if mode == "constant":
+            edges = [
+                layout.broadcast_to(fill, (*x.shape[:axis], max(width, 0), *x.shape[axis + 1 :]))
+                for width in (before, after)
+            ]
+            x = indexing.concat([edges[0], x, edges[1]], axis) if before > 0 or after > 0 else x
+            x = along(x, axis, slice(max(-before, 0), after if after < 0 else None))
+        elif before or after:
+            x = along(x, axis, slice(max(-before, 0), after if after < 0 else None))
+            size = x.shape[axis]
+            x = indexing.take(
+                x, _PADDINGS[mode](node.graph.range(-max(before, 0), size + max(after, 0), 1), size), axis
+            )
     return x
 
 
@@ -164,4 +197,6 @@ def gather_nd(node: Node) -> Value:
     x, indices = node.inputs
     if not isinstance(count := indices.shape[-1], int) or not count:
         raise ModelError(f"the indices' last axis must be a number from 1 up, got {count}")
-    return indexing.gather(x, [indices[..., i] for i in range(count)], node.get("batch_dims", 0), aligned=True)
+    return indexing.gather(
+        x, [indices[..., i] for i in range(count)], node.get("batch_dims", 0), aligned=True
+    )

@@ -1,0 +1,189 @@
+"""Ops along an axis, layout ops and gathers, against NumPy."""
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from hypothesis.extra import numpy as nps
+from numpy.testing import assert_array_equal
+from support import assert_close, integers, normals, placed, steps, traced
+
+import stratagemm as sg
+
+shapes = st.lists(st.sampled_from([1, 2, 3, 9, 33, 70]), min_size=1, max_size=3).map(tuple)
+
+
+@st.composite
+def arrays(draw, dtypes):
+    shape, dtype = draw(shapes), draw(st.sampled_from(dtypes))
+    x = placed((normals if dtype[0] in "fc" else integers)(shape, dtype), draw(st.booleans()))
+    return draw(st.sampled_from([x, x, x.T, x[..., ::-1], x[..., ::2]]))
+
+
+@settings(max_examples=120)
+@given(
+    arrays(["f4", "f8", "c8", "i4", "u1", "?"]),
+    st.sampled_from(["sum", "mean", "max", "min", "prod"]),
+    st.data(),
+)
+def test_reductions(x, kind, data):
+    axis, keepdims = data.draw(st.none() | nps.valid_tuple_axes(x.ndim)), data.draw(st.booleans())
+    if x.dtype.kind == "c" and kind not in ("sum", "mean"):
+        with pytest.raises(sg.DTypeError):
+            getattr(sg, kind)(x)
+        return
+    x = 1 + x / 4096 if kind == "prod" and x.dtype.kind == "f" else x
+    expected = np.asarray(getattr(np, kind)(x, axis, keepdims=keepdims))
+    assert_close(np.asarray(getattr(sg, kind)(x, axis, keepdims=keepdims)), expected, 2000)
+
+
+def test_a_long_single_precision_sum_keeps_its_digits():
+    assert sg.sum(np.full(10**7, 0.1, "f4")) == pytest.approx(1e6, rel=1e-7)
+
+
+def test_reductions_of_nothing_and_of_nan():
+    empty, x = np.ones((2, 0), "f4"), np.array([[1, np.nan, 3]] * 2, "f4")
+    assert [f(empty, 1).tolist() for f in (sg.sum, sg.prod, sg.max)] == [[0, 0], [1, 1], [-np.inf] * 2]
+    for axis in (0, 1):
+        assert_array_equal(sg.max(x, axis), x.max(axis))
+        assert_array_equal(sg.min(x, axis), x.min(axis))
+
+
+@settings(max_examples=60)
+@given(arrays(["f4", "f8"]), st.data())
+def test_softmax_and_cumsum_on_any_axis(x, data):
+    axis, wide = data.draw(st.integers(-x.ndim, x.ndim - 1)), x.astype(np.longdouble)
+    weights = np.exp(wide - wide.max(axis, keepdims=True))
+    weights /= weights.sum(axis, keepdims=True)
+    out = np.empty(x.shape[::-1], x.dtype).T if data.draw(st.booleans()) else placed(x)
+    assert_close(sg.softmax(x, axis, out=out), weights.astype(x.dtype))
+    assert_close(sg.log_softmax(x, axis), np.log(weights).astype(x.dtype))
+    assert_close(sg.cumsum(x, axis), wide.cumsum(axis).astype(x.dtype))
+
+
+def test_softmax_at_the_extremes():
+    x = np.array([[-np.inf] * 3, [1e30, -np.inf, -3e38], [np.nan, 0, 0], [np.inf, 0, 0], [-3.4e38] * 3], "f4")
+    assert_close(
+        sg.softmax(x), np.array([[np.nan] * 3, [1, 0, 0], [np.nan] * 3, [np.nan] * 3, [1 / 3] * 3], "f4")
+    )
+
+
+@settings(max_examples=40)
+@given(arrays(["f4", "f8"]))
+def test_norms(x):
+    weight, bias = normals((2, x.shape[-1]), x.dtype)
+    wide = x.astype(np.longdouble)
+    centred = wide - wide.mean(-1, keepdims=True)
+    expected = centred / np.sqrt(wide.var(-1, keepdims=True) + 1e-2) * weight + bias
+    assert_close(sg.layer_norm(x, weight, bias, 1e-2), expected.astype(x.dtype))
+    expected = wide / np.sqrt((wide**2).mean(-1, keepdims=True) + np.finfo(x.dtype).eps)
+    assert_close(sg.rms_norm(x), expected.astype(x.dtype))
+
+
+def test_layer_norm_of_a_large_mean_loses_nothing_to_cancellation():
+    assert_close(sg.layer_norm(np.array([1e6 - 1, 1e6 + 1] * 4, "f4"), eps=0), np.array([-1, 1] * 4, "f4"))
+
+
+@settings(max_examples=150)
+@given(st.data(), st.booleans())
+def test_indexing_agrees_with_numpy_for_static_and_named_sizes(data, named):
+    x = integers((5, 4, 7), "float32")
+    key = data.draw(nps.basic_indices(x.shape, allow_newaxis=True))
+    graph = traced(lambda x: x[key], x, names={5: "rows", 7: "columns"} if named else None)
+    assert_array_equal(sg.compile(graph)(x), x[key], strict=True)
+
+
+@settings(max_examples=100)
+@given(
+    st.permutations(range(4)),
+    st.sampled_from([(-1,), (6, -1), (2, -1, 2), (4, 1, 3, -1), (-1, 5)]),
+    st.booleans(),
+)
+def test_reshapes_of_any_view(order, shape, sliced):
+    def function(x):
+        return (x[:, :, ::2] if sliced else x).transpose(order).reshape(shape) + 1
+
+    x = integers((2, 3, 4, 5), "int32")
+    assert_array_equal(sg.jit(function)(x), function(x))
+
+
+def test_layout_ops_move_no_data():
+    x = integers((6, 8, 4), "float32")
+    graph = traced(
+        lambda x: sg.broadcast_to(x.reshape(-1, 2, 4, 4).swapaxes(1, 2)[1:, :, :1], (5, 4, 3, 4)) * 2, x
+    )
+    assert steps(graph) == [("pointwise", "multiply")]
+    assert np.shares_memory(sg.reshape(sg.expand_dims(x, 0), (48, 4)), x)
+
+
+def test_named_sizes_take_part_in_shapes_and_arithmetic():
+    def function(x):
+        rows, columns = x.shape
+        return sg.concat([x[1:] - x[:-1], x[-1:]]).reshape(columns * rows // 2, 2) / rows
+
+    module = sg.compile(traced(function, np.ones((5, 6), "f4"), names={5: "rows", 6: "columns"}))
+    for shape in ((1, 2), (4, 3), (7, 10)):
+        x = integers(shape, "float32")
+        assert_close(module(x), np.concatenate([x[1:] - x[:-1], x[-1:]]).reshape(-1, 2) / shape[0])
+    with pytest.raises(sg.ShapeError, match="reshape.*they are 9 and 8"):
+        module(np.ones((3, 3), "f4"))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bool", "complex128"])
+@pytest.mark.parametrize("axis", [0, 1, -1])
+def test_gathers_and_concat(axis, dtype):
+    x, indices = placed(integers((5, 6, 37), "int8").astype(dtype)), np.array([[4, -5, 0], [-1, 2, 2]], "i4")
+    assert_array_equal(sg.take(x, indices, axis), np.take(x, indices, axis), strict=True)
+    order = np.argsort(integers(x.shape, "int64"), axis)
+    assert_array_equal(sg.take_along_axis(x, order, axis), np.take_along_axis(x, order, axis))
+    assert_array_equal(sg.concat([x, x[::-1]], axis), np.concatenate([x, x[::-1]], axis))
+
+
+@pytest.mark.parametrize("bad", [30, -31, 2**40, -(2**63)])
+def test_an_id_past_the_table_names_the_node_the_index_and_the_range(bad):
+    graph = sg.Graph()
+    graph.output("embedded", graph.constant(np.ones((30, 8), "f4"))[graph.input("ids", ("n",), "int64")])
+    module, ids, out = sg.compile(graph), np.zeros(50000, "i8"), np.zeros((50000, 8), "f4")
+    ids[-7] = bad
+    with pytest.raises(sg.OutOfRangeError, match=f"'embedded': index {bad} is outside the range -30 to 29"):
+        module(ids, out=out)
+    assert not out.any()
+    assert module(ids[:9]).all()
+
+
+def test_indices_into_nothing_and_huge_unsigned_ones():
+    for x, indices in ((np.ones((0, 3)), [0]), (np.ones((2, 3)), np.array([2**64 - 1], "u8"))):
+        with pytest.raises(sg.OutOfRangeError):
+            sg.take(x, indices, 0)
+
+
+X = np.ones((2, 3), "f4")
+
+
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [
+        (lambda: sg.add(X, X.T), r"add of \[2,3\] and \[3,2\]"),
+        (lambda: sg.add(X), "takes 2 operands"),
+        (lambda: sg.add(X, None), "None"),
+        (lambda: sg.add(X.astype("i1"), 300), "outside the range of int8"),
+        (lambda: sg.exp(X * 1j), "does not take complex"),
+        (lambda: sg.softmax(X, 2), "axis 2"),
+        (lambda: sg.sum(X, (0, 0)), "at most once"),
+        (lambda: sg.gelu(X, "fast"), "'none' or 'tanh'"),
+        (lambda: sg.layer_norm(X, np.ones(2, "f4")), "weight"),
+        (lambda: sg.layer_norm(X, eps=-1), "eps"),
+        (lambda: sg.take(X, X), "must be integers"),
+        (lambda: sg.concat([X, X.T]), "other axes"),
+        (lambda: sg.reshape(X, (4, -1)), "element counts"),
+        (lambda: sg.jit(lambda x: x[2])(X), "outside an axis"),
+        (lambda: sg.jit(lambda x: x[0, 0, 0])(X), "too many"),
+        (lambda: sg.jit(lambda x: x[::0])(X), "other than 0"),
+        (lambda: sg.jit(lambda x: x.reshape("n", -1))(X), "unknown size 'n'"),
+        (lambda: sg.jit(lambda x: x if x > 0 else -x)(X), "holds no data"),
+        (lambda: sg.jit(lambda x: None)(X), "must return a tensor"),
+    ],
+)
+def test_mistakes_name_their_cause(mistake, message):
+    with pytest.raises(sg.Error, match=message):
+        mistake()
