@@ -4,7 +4,14 @@ import math
 import random
 from typing import NamedTuple
 
+import contenders
 import numpy as np
+
+
+def check(result, expected, tolerance):
+    error = np.abs(np.asarray(result) - expected).max() / np.abs(expected).max()
+    if not error < tolerance:
+        raise SystemExit(f"a wrong result: relative error {error:.1e}")
 
 
 class Case(NamedTuple):
@@ -35,6 +42,17 @@ class Case(NamedTuple):
             return (rng.standard_normal(shape) + imaginary).astype(self.dtype)
 
         return draw("a", self.m, self.k), draw("b", self.k, self.n)
+
+    def prepare(self, contender, threads):
+        """The contender's call, after a check of its result; None if it has no such job."""
+        a, b = self.operands()
+        make = {**contenders.OURS, **contenders.PEERS}.get(contender)
+        call = make and make(self, a, b, np.empty((self.batch, self.m, self.n), self.dtype), threads)
+        if call:  # against a random vector, by einsum, which wakes no BLAS threads to disturb the timing
+            (a, b), probe = self.views(a, b), np.random.default_rng(1).standard_normal(self.n)
+            expected = np.einsum("bmk,bk->bm", a, np.einsum("bkn,n->bk", b, probe))
+            check(np.einsum("bmn,n->bm", np.asarray(call()), probe), expected, 200 * np.finfo(self.dtype).eps)
+        return call
 
     def views(self, a, b):
         """The operands as they are multiplied."""

@@ -2,18 +2,15 @@
 
 from matplotlib.figure import Figure
 
-COLOURS = {"small": "#1f77b4", "medium": "#e08214", "large": "#4d9221"}
-
 
 def draw(ratios, peers, path):
-    figure = Figure(figsize=(8, 1.2 + 0.21 * len(ratios)), layout="constrained")
+    figure = Figure(figsize=(8, 1.2 + 0.18 * len(ratios)), layout="constrained")
     axes = figure.subplots()
-    for suite, colour in COLOURS.items():
+    for suite in dict.fromkeys(case.suite for case in ratios):
         rows = [(row, ratio) for row, (case, ratio) in enumerate(ratios.items()) if case.suite == suite]
-        if rows:
-            positions, values = zip(*rows, strict=True)
-            bars = axes.barh(positions, [value - 1 for value in values], left=1, color=colour, label=suite)
-            axes.bar_label(bars, [f"{value:.2f}x" for value in values], padding=3, fontsize=8)
+        positions, values = zip(*rows, strict=True)
+        bars = axes.barh(positions, [value - 1 for value in values], left=1, label=suite)
+        axes.bar_label(bars, [f"{value:.2f}x" for value in values], padding=3, fontsize=8)
     axes.set_yticks(range(len(ratios)), map(str, ratios), fontsize=8)
     axes.set_ylim(len(ratios) - 0.4, -0.6)
     axes.set_xscale("log")
@@ -21,6 +18,6 @@ def draw(ratios, peers, path):
     axes.set_xlim(min(0.85, 0.8 * min(ratios.values())), 1.3 * max(ratios.values()))
     axes.minorticks_off()
     axes.axvline(1, color="black", linewidth=0.8)
-    axes.set_title(f"Speed against the fastest of {', '.join(peers)}", fontsize=10)
-    axes.legend(loc="lower right")
+    figure.suptitle(f"Speed against the fastest of {', '.join(peers)}", fontsize=10)
+    axes.legend(loc="center right")
     figure.savefig(path, dpi=110)

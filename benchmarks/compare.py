@@ -1,6 +1,7 @@
 """Times stratagemm beside its peers, each in a process of its own, and prints a table of ratios."""
 
 import argparse
+import itertools
 import json
 import math
 import os
@@ -12,7 +13,7 @@ from pathlib import Path
 
 import cases
 import contenders
-import numpy as np
+import graphs
 from rich.console import Console
 from rich.progress import Progress
 from rich.table import Table
@@ -20,27 +21,9 @@ from rich.table import Table
 import stratagemm as sg
 from stratagemm.frontends import timing
 
-EVERYONE = {**contenders.OURS, **contenders.PEERS}
+PEERS = [*contenders.PEERS, "openvino"]
+SUITES = {**dict.fromkeys(cases.SUITES, cases), **dict.fromkeys(graphs.SUITES, graphs)}
 THREAD_VARIABLES = ("STRATAGEMM_NUM_THREADS", "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
-
-
-def work(name, threads, chosen):
-    """In the contender's process: prints a line for each case, after checking its result."""
-    for case in chosen:
-        a, b = case.operands()
-        call = EVERYONE[name](case, a, b, np.empty((case.batch, case.m, case.n), case.dtype), threads)
-        if call:
-            check(name, case, np.asarray(call()), *case.views(a, b))
-        print(json.dumps(call and timing.seconds(call)), flush=True)
-
-
-def check(name, case, result, a, b):
-    """Against a random vector, by einsum, which wakes no BLAS threads to disturb the timing."""
-    probe = np.random.default_rng(1).standard_normal(case.n)
-    expected = np.einsum("bmk,bk->bm", a, np.einsum("bkn,n->bk", b, probe))
-    error = np.abs(np.einsum("bmn,n->bm", result, probe) - expected).max() / np.abs(expected).max()
-    if not error < 200 * np.finfo(case.dtype).eps:
-        sys.exit(f"{name} is wrong on {case}: relative error {error:.1e}")
 
 
 def race(chosen, names, threads, rounds):
@@ -50,7 +33,7 @@ def race(chosen, names, threads, rounds):
     with Progress(console=Console(stderr=True), transient=True, auto_refresh=False) as progress:
         bar = progress.add_task("", total=rounds * len(names) * len(chosen))
         for name in names * rounds:
-            command = [sys.executable, __file__, "--worker", json.dumps([name, threads, chosen])]
+            command = [sys.executable, __file__, *sys.argv[1:], "--worker", name]
             with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True) as worker:
                 for case, line in zip(chosen, worker.stdout, strict=False):
                     if seconds := json.loads(line):
@@ -62,57 +45,55 @@ def race(chosen, names, threads, rounds):
 
 
 def ratio(row, ours):
-    return min(seconds for name, seconds in row.items() if name in contenders.PEERS) / row[ours]
+    return min(seconds for name, seconds in row.items() if name in PEERS) / row[ours]
 
 
-def report(times, names):
-    ours = [name for name in names if name in contenders.OURS]
+def report(times, ours):
     table = Table("case", "fastest peer", box=None)
     for heading in ("its us", *(f"{name} {what}" for name in ours for what in ("us", "ratio")), "GFLOP/s"):
         table.add_column(heading, justify="right")
     for case, row in times.items():
-        peer = min((name for name in row if name in contenders.PEERS), key=row.get)
-        figures = (text for name in ours for text in (f"{row[name] * 1e6:,.1f}", f"{ratio(row, name):.2f}"))
+        peer, figures = min(row.keys() & PEERS, key=row.get), []
+        for name in ours:
+            figures += [f"{row[name] * 1e6:,.1f}", f"{ratio(row, name):.2f}"] if name in row else ["", ""]
         table.add_row(
             str(case), peer, f"{row[peer] * 1e6:,.1f}", *figures, f"{case.flops / row[ours[0]] / 1e9:.0f}"
         )
     Console(width=None if sys.stdout.isatty() else 160).print(table)
-    for suite in dict.fromkeys(case.suite for case in times):
-        for name in ours:
-            ratios = [ratio(row, name) for case, row in times.items() if case.suite == suite]
+    for suite, name in itertools.product(dict.fromkeys(case.suite for case in times), ours):
+        if ratios := [ratio(row, name) for case, row in times.items() if case.suite == suite and name in row]:
             mean = statistics.geometric_mean(ratios)
             print(f"{suite}, {name}: geometric mean {mean:.2f}x, worst {min(ratios):.2f}x")
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--suite", action="append", choices=cases.SUITES, help="all three if none is given")
+    parser.add_argument("--suite", action="append", choices=SUITES, help="all of them if none is given")
     parser.add_argument("--seed", type=int, help="draw fresh cases in place of the fixed ones")
     parser.add_argument("--count", type=int, default=12, help="how many to draw for each suite")
     parser.add_argument("--ours", nargs="+", choices=contenders.OURS, default=["compiled", "arrays"])
-    parser.add_argument("--peers", nargs="+", choices=contenders.PEERS, default=list(contenders.PEERS))
+    parser.add_argument("--peers", nargs="+", choices=PEERS, default=PEERS)
     parser.add_argument("--threads", type=int, default=sg.get_num_threads())
     parser.add_argument("--rounds", type=int, default=2)
     parser.add_argument("--chart", type=Path, help="draw the ratios in this .svg or .png file")
     parser.add_argument("--worker", help=argparse.SUPPRESS)
     options = parser.parse_args()
-    if options.worker:
-        name, threads, chosen = json.loads(options.worker)
-        if hasattr(os, "sched_setaffinity"):  # JAX has no other thread setting
-            os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:threads])
-        work(name, threads, [cases.Case(*case) for case in chosen])
-        return
-    chosen = [
-        case
-        for suite in options.suite or cases.SUITES
-        for case in (
-            cases.fixed(suite) if options.seed is None else cases.drawn(suite, options.seed, options.count)
+    chosen = []
+    for suite in options.suite or SUITES:
+        source = SUITES[suite]
+        chosen += (
+            source.fixed(suite) if options.seed is None else source.drawn(suite, options.seed, options.count)
         )
-    ]
-    names = options.ours + options.peers
-    times = race(chosen, names, options.threads, options.rounds)
-    times = {case: row for case, row in times.items() if row.keys() & contenders.PEERS}
-    report(times, names)
+    if options.worker:
+        if hasattr(os, "sched_setaffinity"):  # JAX has no other thread setting
+            os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: options.threads])
+        for case in chosen:
+            call = case.prepare(options.worker, options.threads)
+            print(json.dumps(call and timing.seconds(call)), flush=True)
+        return
+    times = race(chosen, options.ours + options.peers, options.threads, options.rounds)
+    times = {case: row for case, row in times.items() if row.keys() & PEERS and options.ours[0] in row}
+    report(times, options.ours)
     if options.chart:
         import chart
 

@@ -4,6 +4,7 @@ Outputs are allocated beforehand wherever the contender allows it.
 """
 
 import ctypes
+import operator
 from functools import partial
 
 import numpy as np
@@ -39,43 +40,56 @@ def torch(case, a, b, out, threads):
     return lambda: torch.bmm(a, b, out=out)
 
 
-def jax(case, a, b, out, threads):
+def jitted(function, *arrays):
     import jax
 
     jax.config.update("jax_enable_x64", True)
     jax.config.update("jax_cpu_enable_async_dispatch", False)
-    product, a, b = (
-        jax.jit(lambda x, y: jax.numpy.matmul(*case.views(x, y))),
-        jax.device_put(a),
-        jax.device_put(b),
+    compiled, held = jax.jit(function), [jax.device_put(array) for array in arrays]
+    return lambda: compiled(*held).block_until_ready()
+
+
+def jax(case, a, b, out, threads):
+    return jitted(lambda x, y: operator.matmul(*case.views(x, y)), a, b)
+
+
+def session(model, threads):
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = threads
+    return onnxruntime.InferenceSession(model, options)
+
+
+def onnx_call(nodes, inputs, constants, out, threads):
+    """`nodes` holds the arguments of `make_node`, and gives "y"."""
+    from onnx import helper, numpy_helper
+
+    element = helper.np_dtype_to_tensor_dtype(out.dtype)
+    *infos, output = (
+        helper.make_tensor_value_info(name, element, x.shape) for name, x in (inputs | {"y": out}).items()
     )
-    return lambda: product(a, b).block_until_ready()
+    protos = [
+        helper.make_node(op, operands, [result], **settings) for op, operands, result, settings in nodes
+    ]
+    graph = helper.make_graph(
+        protos, "case", infos, [output], [numpy_helper.from_array(x, name) for name, x in constants.items()]
+    )
+    opsets = [helper.make_opsetid("", 23), helper.make_opsetid("com.microsoft", 1)]
+    runner = session(
+        helper.make_model(graph, ir_version=10, opset_imports=opsets).SerializeToString(), threads
+    )
+    binding = runner.io_binding()
+    for name, array in inputs.items():
+        binding.bind_cpu_input(name, array)
+    binding.bind_output("y", "cpu", 0, out.dtype.type, out.shape, out.ctypes.data)
+    return lambda: runner.run_with_iobinding(binding) or out
 
 
 def onnxruntime(case, a, b, out, threads):
-    import onnxruntime
-    from onnx import helper
-
-    if a.dtype.kind == "c":
-        return None
-    nodes = [
-        helper.make_node("Transpose", [name], [name.upper()], perm=[0, 2, 1]) for name in case.transposed
-    ]
-    nodes.append(helper.make_node("MatMul", [n.upper() if n in case.transposed else n for n in "ab"], ["c"]))
-    element = helper.np_dtype_to_tensor_dtype(a.dtype)
-    *inputs, output = (
-        helper.make_tensor_value_info(n, element, x.shape) for n, x in zip("abc", (a, b, out), strict=True)
-    )
-    graph = helper.make_graph(nodes, "product", inputs, [output])
-    model = helper.make_model(graph, ir_version=10, opset_imports=[helper.make_opsetid("", 21)])
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = threads
-    session = onnxruntime.InferenceSession(model.SerializeToString(), options)
-    binding = session.io_binding()
-    binding.bind_cpu_input("a", a)
-    binding.bind_cpu_input("b", b)
-    binding.bind_output("c", "cpu", 0, out.dtype.type, out.shape, out.ctypes.data)
-    return lambda: session.run_with_iobinding(binding) or out
+    nodes = [("Transpose", [name], name.upper(), {"perm": [0, 2, 1]}) for name in case.transposed]
+    nodes.append(("MatMul", [name.upper() if name in case.transposed else name for name in "ab"], "y", {}))
+    return None if a.dtype.kind == "c" else onnx_call(nodes, {"a": a, "b": b}, {}, out, threads)
 
 
 def mkl(case, a, b, out, threads):

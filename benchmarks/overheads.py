@@ -1,15 +1,19 @@
 """Times what is not arithmetic: importing, compiling, a call, and a call through to MKL."""
 
+import importlib
 import os
+import re
 import subprocess
 import sys
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
+from pathlib import Path
 
 import cases
 import contenders
+import graphs
 import numpy as np
 
 import stratagemm as sg
@@ -39,9 +43,34 @@ def thousand_shapes():
 
 
 def call_seconds(name, case):
-    contender, *arguments = prepared({**contenders.OURS, **contenders.PEERS}[name], case)
-    call = contender(*arguments)
+    call = case.prepare(name, sg.get_num_threads())
     return min(timing.seconds(call) for _ in range(3))
+
+
+def minilm():
+    """Seconds to import onnx, to compile and to plan a new length, and the memory over the file's size."""
+
+    def resident(field):
+        return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024
+
+    path = graphs.minilm_path()
+    sg.matmul(np.ones((99, 99)), np.ones((99, 99)))
+    before, importing, start = resident("VmRSS"), once(importlib.import_module, "onnx"), time.perf_counter()
+    module = sg.compile(sg.from_onnx(path))
+    compiling = time.perf_counter() - start
+    module(*np.ones((3, 8, 128), "i8"))
+    share = (resident("VmHWM") - before) / os.path.getsize(path)
+    inputs = (np.ones((3, 1, length), "i8") for length in range(10, 20))
+    return importing, compiling, np.median([once(module, *x) - once(module, *x) for x in inputs]), share
+
+
+def long_graph(nodes):
+    graph = sg.Graph()
+    x, weights = graph.input("x", ("rows", 16)), graph.constant(np.eye(16, dtype="f4"))
+    while len(graph.nodes) < nodes:
+        x = sg.relu(x @ weights)
+    graph.output("y", x)
+    return once(sg.compile, graph)
 
 
 def afresh(function, *arguments):
@@ -67,6 +96,13 @@ def main():
         print(
             f"1,000 different shapes through sg.matmul, from an empty cache: {afresh(thousand_shapes):.2f} s"
         )
+        for cache in ("an empty cache", "the cache"):
+            importing, compiling, planning, share = afresh(minilm)
+            print(f"MiniLM from {cache}: {compiling:.2f} s, after {importing:.2f} s to import onnx")
+        print(
+            f"MiniLM: {planning * 1e3:.0f} ms for a new length, {share:.2f}x the file's size in memory at 8x128"
+        )
+        print("graphs of 5,000 and 50,000 nodes:", *(f"{afresh(long_graph, n):.1f} s" for n in (5000, 50000)))
         small, medium, large = (cases.fixed(suite) for suite in cases.SUITES)
         for case, names in [
             (small[0], ("compiled", "arrays", "numpy")),

@@ -7,9 +7,8 @@ itself. Error bounds are in units of the type's epsilon; `tests/test_maths.py` h
 import functools
 import math
 from collections.abc import Callable, Sequence
+from fractions import Fraction
 from typing import NamedTuple
-
-import numpy as np
 
 from .values import PTR, WORD, Type, Value, choose
 
@@ -34,7 +33,7 @@ class Format(NamedTuple):
 
 _FORMATS = {
     "float": Format(23, 127, (355 / 512, LN2 - 355 / 512), 5, 4, 9, 4.0),
-    "double": Format(52, 1023, (2977044471 / 2**32, 1.9082149292705877e-10), 12, 10, 27, 6.0),
+    "double": Format(52, 1023, (2977044471 / 2**32, 1.9082149292705877e-10), 12, 10, 32, 6.0),
 }
 
 
@@ -79,10 +78,23 @@ def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
 @functools.cache
 def _fit(function: Callable[[float], float], centre: float, radius: float, terms: int) -> list[float]:
     """Coefficients in `x - centre` of the polynomial through the function's Chebyshev points."""
-    series = np.polynomial.chebyshev.chebinterpolate(
-        np.vectorize(lambda t: function(centre + radius * t)), terms - 1
+    # In exact fractions: rounding here would cost the last two digits of a double.
+    points = [centre + radius * math.cos(math.pi * (i + 0.5) / terms) for i in range(terms)]
+    offsets, differences = (
+        [Fraction(x) - Fraction(centre) for x in points],
+        [Fraction(function(x)) for x in points],
     )
-    return [float(c) / radius**power for power, c in enumerate(np.polynomial.chebyshev.cheb2poly(series))]
+    for level in range(1, terms):  # Newton's divided differences
+        for i in range(terms - 1, level - 1, -1):
+            rise = (differences[i] - differences[i - 1]) / (offsets[i] - offsets[i - level])
+            differences[i] = Fraction(round(rise * 2**400), 2**400)  # keeps the fractions short
+    coefficients: list[Fraction] = []
+    for difference, offset in zip(differences[::-1], offsets[::-1], strict=True):
+        coefficients = [
+            a - offset * b
+            for a, b in zip([difference, *coefficients], [*coefficients, Fraction()], strict=True)
+        ]
+    return [float(coefficient) for coefficient in coefficients]
 
 
 def _exp_tail(r: float) -> float:

@@ -16,14 +16,13 @@ from threadpoolctl import threadpool_limits
 
 from ..core.dtypes import Array
 from ..core.errors import Error, ShapeError
-from ..core.sizes import Shape
+from ..core.target import Target
 from ..graph import products
 from ..graph.ir import Graph
-from ..core.target import Target
 from ..lowering.explaining import explain_sizes
 from ..lowering.planner import Planner
-from . import models
 from . import doctor as checkup
+from . import models
 from .bench import time_product
 from .onnx import from_onnx
 from .settings import set_num_threads
@@ -41,13 +40,14 @@ DTypeName = Annotated[str, typer.Option(help="float32, float64, complex64, compl
 TargetText = Annotated[str, typer.Option(help='Such as "llvm -libs=mkl,cblas".')]
 TransposeA = Annotated[bool, typer.Option("--transpose-a", help="Swap the first operand's last two axes.")]
 TransposeB = Annotated[bool, typer.Option("--transpose-b", help="Swap the second operand's last two axes.")]
-Sizes = Annotated[list[str] | None, typer.Option(help="A named size's value, as batch=8. Repeat it for others.")]
+Sizes = Annotated[
+    list[str] | None, typer.Option(help="A named size's value, as batch=8. Repeat it for others.")
+]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
 @app.command()
-def doctor(as_json: Sizes = Annotated[list[str] | None, typer.Option(help="A named size's value, as batch=8. Repeat it for others.")]
-AsJson = False) -> None:
+def doctor(as_json: AsJson = False) -> None:
     """Show the CPU, the threads, the cache, and which libraries were found."""
     found = checkup.report()
     print(json.dumps(found, indent=2) if as_json else checkup.describe(found))
@@ -55,16 +55,19 @@ AsJson = False) -> None:
 
 @app.command()
 def explain(
-    a: Annotated[str, typer.Argument(help="An ONNX file, or the first operand's shape: 12x128x64 or batch,128,64.")],
+    a: Annotated[
+        str, typer.Argument(help="An ONNX file, or the first operand's shape: 12x128x64 or batch,128,64.")
+    ],
     b: Annotated[str | None, typer.Argument(help="The second operand's shape.")] = None,
     dtype: DTypeName = "float32",
     target: TargetText = "llvm",
     transpose_a: TransposeA = False,
     transpose_b: TransposeB = False,
     size: Sizes = None,
-    full: Annotated[bool, typer.Option("--full", help="List every candidate, even in a large graph.")] = False,
-    as_json: Sizes = Annotated[list[str] | None, typer.Option(help="A named size's value, as batch=8. Repeat it for others.")]
-AsJson = False,
+    full: Annotated[
+        bool, typer.Option("--full", help="List every candidate, even in a large graph.")
+    ] = False,
+    as_json: AsJson = False,
 ) -> None:
     """Show which implementation would serve each node of a model, or A @ B, and why. Compiles nothing."""
     graph = from_onnx(a) if b is None else _graph(a, b, dtype, transpose_a, transpose_b)
@@ -76,14 +79,14 @@ AsJson = False,
 def run(
     model: Annotated[Path, typer.Argument(help="An ONNX file.")],
     given: Annotated[
-        list[str] | None, typer.Option("--input", help="NAME=FILE.npy, or an .npz file of inputs. Others are made up.")
+        list[str] | None,
+        typer.Option("--input", help="NAME=FILE.npy, or an .npz file of inputs. Others are made up."),
     ] = None,
     size: Sizes = None,
     output: Annotated[Path | None, typer.Option(help="Save the results in this .npz file.")] = None,
     target: TargetText = "llvm",
     threads: Annotated[int | None, typer.Option(help="How many to use.")] = None,
-    as_json: Sizes = Annotated[list[str] | None, typer.Option(help="A named size's value, as batch=8. Repeat it for others.")]
-AsJson = False,
+    as_json: AsJson = False,
 ) -> None:
     """Compile a model, run it, and show its results' shapes and its time."""
     set_num_threads(threads)
@@ -107,8 +110,7 @@ def bench(
     transpose_a: TransposeA = False,
     transpose_b: TransposeB = False,
     threads: Annotated[int | None, typer.Option(help="For every implementation, NumPy's included.")] = None,
-    as_json: Sizes = Annotated[list[str] | None, typer.Option(help="A named size's value, as batch=8. Repeat it for others.")]
-AsJson = False,
+    as_json: AsJson = False,
 ) -> None:
     """Check and time every implementation that accepts A @ B, beside NumPy."""
 

@@ -35,7 +35,7 @@ class Jitted:
         if any(type(argument) is Value for argument in given):  # within another trace
             return self._function(*positional, **named)
         arguments = [_prepared(argument) for argument in given]
-        key: Hashable = (
+        key: Any = (
             *named,
             *[(x.shape, x.dtype) if type(x) is np.ndarray else (type(x), x) for x in arguments],
         )

@@ -32,7 +32,7 @@ def run(
         for size, actual in zip(graph.inputs[name].shape, array.shape, strict=False)
         if isinstance(size, str)
     }
-    known = {**dict.fromkeys(graph.size_names, 1), **seen, **sizes}
+    known: dict[Any, int] = {**dict.fromkeys(graph.size_names, 1), **seen, **sizes}
     inputs = [
         given[name] if name in given else _made_up(name, value, known) for name, value in graph.inputs.items()
     ]

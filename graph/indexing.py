@@ -84,6 +84,9 @@ def _range(x: Value, size: Size, item: slice) -> tuple[Size, Size, int]:
     ):  # the last one: users expect a length of 1
         x.graph.require(size, ">=", 1, "a slice of the last element")
         return start, 1, 1
+    if start == 0 and item.stop == 1:  # and so they do of the first
+        x.graph.require(size, ">=", 1, "a slice of the first element")
+        return 0, 1, 1
     start = greatest(start, 0)
     return start, greatest(quotient(stop - start + step - 1, step), 0), step
 

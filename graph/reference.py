@@ -45,6 +45,7 @@ def _power(x: Array, y: Array) -> Any:
 POINTWISE: dict[str, Callable[..., Any]] = {
     "truncate_divide": _truncate_divide,
     "power": _power,
+    "rint": np.round,
     "relu": lambda x: np.maximum(x, 0),
     "erf": _erf,
     "sigmoid": _sigmoid,

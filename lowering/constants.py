@@ -8,7 +8,8 @@ from ..core.dtypes import Array, DType
 from ..runtime import workspace
 from ..runtime.program import aligned
 
-_SLAB_BYTES = 32 * 2**20
+_SMALL_BYTES = 2**16  # a module with no more weights than this does not cost a huge page
+_SLAB_BYTES = 64 * 2**20  # only what is touched takes memory
 
 
 class Slabs:
@@ -20,7 +21,9 @@ class Slabs:
 
     def take(self, size: int) -> Array:
         if size > self._free.size:
-            self._free = workspace.allocate(max(size, min(self._given * 4, _SLAB_BYTES)))
+            self._free = workspace.allocate(
+                max(size, _SLAB_BYTES if self._given + size > _SMALL_BYTES else _SMALL_BYTES)
+            )
         taken, self._free = self._free[:size], self._free[aligned(size) :]
         self._given += size
         return taken

@@ -31,7 +31,7 @@ def likely_plans(planner: Planner, given: Mapping[str, int]) -> Iterator[tuple[S
         typical,
         *(typical | {name: 1} for name in varied),
         ones,
-        *(ones | {name: 8} for name in varied),
+        *(ones | {name: few} for name in varied for few in (2, 8)),
     ]
     failures, served = list[Error](), False
     for guess in {tuple(guess.values()): guess for guess in guesses}.values():

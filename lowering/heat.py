@@ -7,6 +7,7 @@ from dataclasses import replace
 from ..schedules.blocking import is_tall
 from ..schedules.problem import Product
 from ..schedules.sharing import cycles
+from .jobs import Job
 from .planner import Plan
 
 # All in estimated cycles. Exact kernels are compiled once going without them has cost a good part
@@ -21,31 +22,35 @@ _MOST_REMEMBERED = 4096
 
 def saving(plan: Plan) -> float:
     """What exact kernels would save in each call, or 0 if that is a small part of it."""
-    saved = total = 0.0
-    for job in plan.jobs:
-        if not isinstance(job.contest.problem, Product):
-            total += launch.cycles if not job.empty and (launch := job.contest.launch(1)) else 0
-        else:
-            product = job.contest.problem
-            cost = cycles(product, job.contest.target.cpu)
-            total += cost
-            # With only m unknown, tiles are as good as exact ones unless the matrices are tiny.
-            settled = (
-                product.exact
-                or job.contest.winner.name.endswith(".packed")
-                or (product.layout_fixed and product.arranged().m > 32)
-            )
-            if (
-                job.contest.winner.provider == "llvm"
-                and not settled
-                and product.multiply_adds * product.batch
-            ):
-                small = cost < _SMALL_ITEM * product.batch or min(product.n, product.k) < 64
-                rows = (
-                    product.batch * product.m * (min(product.n, product.k) < 16)
-                )  # each ends in a ragged tile
-                saved += product.batch * _ITEM + small * _SHARE * cost + 10 * rows
+    saved = sum(
+        _saving(job) for job in plan.jobs if isinstance(job.contest.problem, Product) and not job.empty
+    )
+    if not saved:
+        return 0
+    total = sum(map(_cycles, plan.jobs))
     return saved + _CALL if saved > total * _SHARE * 0.9 else 0
+
+
+def _cycles(job: Job) -> float:
+    if isinstance(job.contest.problem, Product):
+        return cycles(job.contest.problem, job.contest.target.cpu)
+    return launch.cycles if not job.empty and (launch := job.contest.launch(1)) else 0
+
+
+def _saving(job: Job) -> float:
+    product, winner = job.contest.problem, job.contest.winner
+    # With only m unknown, tiles are as good as exact ones unless the matrices are tiny.
+    settled = (
+        product.exact
+        or winner.name.endswith(".packed")
+        or (product.layout_fixed and product.arranged().m > 32)
+    )
+    if settled or winner.provider != "llvm":
+        return 0
+    cost, short_side = cycles(product, job.contest.target.cpu), min(product.n, product.k)
+    gains = cost < _SMALL_ITEM * product.batch or short_side < 64
+    ragged_rows = product.batch * product.m * (short_side < 16)
+    return float(product.batch * _ITEM + gains * _SHARE * cost + 10 * ragged_rows)
 
 
 def calls_until_hot(plan: Plan, lost: float = 0) -> int:

@@ -142,9 +142,12 @@ def _rows_regrouped(x: Value) -> Value | None:
 # and its bias, where it meets its inverse, so that the rest of the epilogue can be fused.
 def _product_before_reshape(node: Value) -> Value | None:
     a, b = node.operands
-    source = _rows_regrouped(a)
-    if source is None or a.ndim != 2 or b.ndim != 2 or node.attributes["transpose_a"]:
+    if a.op != "reshape" or a.ndim != 2 or b.ndim != 2 or node.attributes["transpose_a"]:
         return None
+    stacks = (a.operands[0].shape[:rank] for rank in range(a.operands[0].ndim - 1, 1, -1))
+    if (stack := next((each for each in stacks if layout.element_count(each) == a.shape[0]), None)) is None:
+        return None
+    source = layout.reshape(a, (*stack, a.shape[1]))
     product = node.graph.add(
         node.op, (source, b), (*source.shape[:-1], node.shape[-1]), node.dtype, **node.attributes
     )

@@ -4,6 +4,7 @@ import ctypes
 import enum
 import sys
 from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 

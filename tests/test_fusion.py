@@ -91,7 +91,7 @@ def test_fusion_never_takes_a_product_from_a_library(target):
 def test_every_kernel_takes_an_epilogue(name, epilogue):
     served = 0
     for m, n, k, transposed in [
-        (3, 2, 3, 0),
+        (5, 2, 3, 0),
         (2, 301, 67, 0),
         (2, 37, 45, 1),
         (19, 37, 33, 1),

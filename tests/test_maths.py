@@ -114,7 +114,7 @@ def test_casts(source):
         lambda x, i: x * np.float64(2),
         lambda x, i: 2**i - x**2,
         lambda x, i: (x > 1) & ~(i == 2),
-        lambda x, i: np.exp(x) + np.sqrt(i),
+        lambda x, i: np.sqrt(x) + np.exp(i),
         lambda x, i: np.arange(4) - x,
         lambda x, i: x * 1j,
     ],

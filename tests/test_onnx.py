@@ -107,7 +107,7 @@ def test_sizes_named_differently_are_checked_at_the_call():
         [helper.make_node("Add", ["a", "b"], ["y"], name="sum")], {"a": ["batch size"], "b": [None]}
     )
     agrees_with_onnxruntime(model, *normals((2, 5), "f4"))
-    with pytest.raises(sg.ShapeError, match="node 'sum'.*batch_size == b_0, but they are 2 and 3"):
+    with pytest.raises(sg.ShapeError, match=r"node 'sum'.*batch_size == b_0, but they are 2 and 3"):
         sg.compile(sg.from_onnx(model))(np.ones(2, "f4"), np.ones(3, "f4"))
 
 
@@ -268,7 +268,7 @@ def test_minilm_matches_onnxruntime_at_every_size_from_one_compile(target, minil
     assert len(str(module.explain()).splitlines()) < 40
     with pytest.raises(sg.ShapeError, match="513 and 512"):
         module(**tokens(1, 513))
-    with pytest.raises(sg.OutOfRangeError, match="word_embeddings.*index 30522 .* to 30521"):
+    with pytest.raises(sg.OutOfRangeError, match=r"word_embeddings.*index 30522 .* to 30521"):
         module(**tokens(1, 4) | {"input_ids": np.full((1, 4), 30522)})
 
 

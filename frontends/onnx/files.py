@@ -16,6 +16,7 @@ from ...core.dtypes import Array, DType
 from ...core.errors import ArgumentError, ModelError
 
 _LEAST_DEFERRED = 4096  # bytes
+_LEAST_MAPPED = 2**18
 _PATH_TO_WEIGHTS = (7, 5, 9)  # the fields ModelProto.graph, GraphProto.initializer and TensorProto.raw_data
 _IN_MODEL = "\0"  # as a location, the model's own file
 
@@ -40,7 +41,12 @@ class WeightFile:
         return status.st_size, status.st_mtime_ns
 
     def read(self, offset: int, shape: tuple[int, ...], dtype: DType) -> Array:
-        array = np.empty(shape, dtype)
+        size = math.prod(shape) * dtype.itemsize
+        # Most weights are dropped once they are packed. Mapped memory then goes back to the system at once.
+        memory = (
+            mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE) if size >= _LEAST_MAPPED else np.empty(size, np.uint8)
+        )
+        array: Array = np.ndarray(shape, dtype, memory)
         rest = array.reshape(-1).view(np.uint8)
         while rest.size and (count := os.preadv(self.descriptor, [rest.data], offset)):
             rest, offset = rest[count:], offset + count
