@@ -15,7 +15,8 @@ from stratagemm.graph import reference
 
 SUITES = {
     # gelu(x @ w + bias) with constant weights: m, n, k
-    "dense": [(1, 3072, 768), (16, 1536, 384), (128, 1536, 384), (128, 3072, 768), (1024, 256, 64), (4096, 64, 32)],
+    "dense": [(1, 3072, 768), (16, 1536, 384), (128, 1536, 384), (128, 3072, 768), (1024, 256, 64),
+              (4096, 64, 32)],
     # batch, heads, queries, keys, depth, causal
     "attention": [
         (8, 12, 32, 32, 32, 0), (1, 12, 128, 128, 64, 0), (4, 12, 197, 197, 64, 0), (1, 12, 512, 512, 64, 0),
@@ -94,7 +95,7 @@ def drawn(suite, seed, count):
     return [Case(suite, draw()) for _ in range(count)]
 
 
-# Each gives our graph, its inputs, and for each peer a function from the output array to its ways to do the job.
+# Each gives our graph, its inputs, and for each peer a function from an output array to its ways to fill it.
 def dense(rng, threads, m, n, k):
     x, w, bias = (rng.standard_normal(shape, np.float32) for shape in ((m, k), (k, n), n))
     w /= math.sqrt(k)

@@ -100,7 +100,7 @@ def main():
             importing, compiling, planning, share = afresh(minilm)
             print(f"MiniLM from {cache}: {compiling:.2f} s, after {importing:.2f} s to import onnx")
         print(
-            f"MiniLM: {planning * 1e3:.0f} ms for a new length, {share:.2f}x the file's size in memory at 8x128"
+            f"MiniLM: {planning * 1e3:.0f} ms for a new length, and {share:.2f}x the file in memory at 8x128"
         )
         print("graphs of 5,000 and 50,000 nodes:", *(f"{afresh(long_graph, n):.1f} s" for n in (5000, 50000)))
         small, medium, large = (cases.fixed(suite) for suite in cases.SUITES)

@@ -5,6 +5,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from ..core.errors import ArgumentError
 from ..core.target import Target, TargetLike
 from ..graph import pointwise
@@ -16,6 +18,7 @@ from ..strategy.explanation import Explanation
 from . import eager
 
 DEFAULT_TARGET = "llvm"
+_ONLY_ARRAYS = {np.ndarray}
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,10 @@ def call(
     op: eager.Op, operands: Sequence[Any], options: Sequence[Any], out: Any, target: Any, weak: bool = False
 ) -> Any:
     """`op(*operands, *options)`. An operand of None stays None, and with `weak` so does a Python number."""
+    if (
+        type(target) is str and set(map(type, operands)) == _ONLY_ARRAYS
+    ):  # the usual case, spared what follows
+        return eager.entry(op, target, *[eager.ARRAY] * len(operands), *options)(*operands, out=out)
     passed = [operand is None or (weak and pointwise.is_number(operand)) for operand in operands]
     passed[0] &= operands[0] is not None and not all(passed)  # something must be a tensor
     graph = next((operand.graph for operand in operands if type(operand) is Value), None)

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from ..codegen import machine
+from ..codegen.kernel import Kernel
 from ..core.dtypes import Array
 from ..core.errors import ArgumentError, DTypeError, ShapeError, UnavailableError, unknown
 from ..core.sizes import show
@@ -38,19 +39,20 @@ class Module:
     def __init__(self, planner: Planner) -> None:
         target = planner.target
         explaining.open_libraries(planner)
-        plans = [plan for _, plan in explaining.likely_plans(planner, {})]
-        for plan in plans[:1]:
-            explaining.warn_of_unused_libraries(planner, plan, stacklevel=3)
-        self._planner = planner
-        self._kernels = list(dict.fromkeys(kernel for plan in plans for kernel in linker.kernels(plan)))
-        if missing := target.cpu.missing_here():
-            for kernel in self._kernels:
+        self._planner, missing = planner, target.cpu.missing_here()
+        dispatcher, kernels = GraphDispatcher(planner), dict[Kernel, None]()
+        for number, (_, plan) in enumerate(explaining.likely_plans(planner, {})):
+            if number == 0:
+                explaining.warn_of_unused_libraries(planner, plan, stacklevel=3)
+            kernels |= dict.fromkeys(linker.kernels(plan))
+            if not missing:
+                dispatcher.linker.prepare(plan)
+        self._kernels = list(kernels)
+        if missing:
+            for kernel in kernels:
                 loader.object_code(kernel, kernel.ir, target.cpu, target.opt_level)
             self.__call__ = _refuse(f"a module for `{target}` cannot run here: {missing}")
             return
-        dispatcher = GraphDispatcher(planner)
-        for plan in plans:
-            dispatcher.linker.prepare(plan)
         if not planner.shares_products:  # then weights that were packed for one size are for all
             for storage in planner.constants.values():
                 assert storage.constant

@@ -1,12 +1,13 @@
 """Applies a formula to strided matrices: as a kernel of its own, and as the epilogue of others."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from ..codegen.builder import Function
 from ..codegen.formulas import Formula
-from ..codegen.kernel import Frame, Kernel, Launch
+from ..codegen.kernel import CACHE_LINE, Frame, Kernel, Launch
 from ..codegen.values import Index, Value, minimum
 from ..codegen.vectors import Vectors
 from ..core.cpus import CPU
@@ -63,9 +64,8 @@ def apply(f: Function, expression: Expression, target: Matrix, rows: Index, colu
     vectors = vectors_for(f.cpu, expression.formula, target, columns)
     for row in f.range(rows):
         for column, filled in spans(f, columns, vectors.width):
-            vectors.store(
-                target.element(row, column), expression.at(row, column).compute(vectors, filled), filled
-            )
+            vector = expression.at(row, column).compute(vectors, filled)
+            vectors.store(target.element(row, column), vector, filled)
 
 
 class Cut(NamedTuple):
@@ -107,7 +107,11 @@ def cycles(formula: Formula, elements: int, cpu: CPU) -> float:
 def launch(problem: Pointwise, cpu: CPU, threads: int) -> Launch:
     *sources, target = problem.operands
     rows, columns, fixed = problem.rows, problem.columns, problem.exact
-    cut = Cut.of(rows, columns, min(columns, TASK_ELEMENTS), fixed=fixed)
+    # Square blocks use each cache line of a transposed operand in full.
+    transposes = any(abs(source.row_stride) < CACHE_LINE <= abs(source.column_stride) for source in sources)
+    cut = Cut.of(
+        rows, columns, min(columns, math.isqrt(TASK_ELEMENTS) if transposes else TASK_ELEMENTS), fixed=fixed
+    )
     schedule, arguments = separate(
         Schedule(cut, Fused.of(problem.formula, sources, fixed), Layout.by_kind(target, fixed))
     )

@@ -8,6 +8,7 @@ from .problem import Product
 from .shapes import PORTS, ceil_div
 
 MIN_TASK_CYCLES = 8000
+SHARED_LINE_CYCLES = 100
 PLENTY = 16  # tasks for each thread, at which cutting items further gains nothing
 
 
@@ -45,12 +46,16 @@ def grid(
     if threads == 1 or most_tasks < 2 or product.batch * least >= PLENTY * threads:
         return 1, least
 
+    row_cycles = cycles(product, cpu) / product.batch / product.m
+
     def time(blocks: tuple[int, int]) -> float:
         down, across = blocks
         largest = ceil_div(row_tiles, down) / row_tiles * ceil_div(strips, across) / strips
         share = (largest + 1 / (down * across)) / 2
         # Each task reads or packs its own rows of A and its own columns of B.
         overhead = 1 + (24 if pack_a else 2) * across / product.n + (6 if pack_b else 1) * down / product.m
+        # Blocks side by side fight over a cache line of C in every row.
+        overhead += (across > 1) * across * SHARED_LINE_CYCLES / row_cycles
         # Cores differ in speed, so a little of a task is lost at the end even when the count is even.
         return (ceil_div(product.batch * down * across, threads) + 0.05) * share * overhead
 
