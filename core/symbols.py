@@ -3,6 +3,7 @@
 import math
 import operator
 from collections.abc import Callable, Mapping
+from numbers import Integral, Real
 from typing import Any, NamedTuple, TypeAlias
 
 from .errors import ShapeError
@@ -50,13 +51,31 @@ class Symbol(str):
             return sizes[self]
         return sum(scale * math.prod(map(of, factors)) for factors, scale in self.terms.items())
 
+    def _combines_with(self, other: Any) -> bool:
+        if isinstance(other, Real) and not isinstance(other, Integral):
+            self.__truediv__(other)
+        return isinstance(other, Symbol | Integral)
+
+    def __truediv__(self, other: Any) -> Any:
+        if not isinstance(other, Symbol | Real):
+            return NotImplemented
+        raise UndecidableError(
+            f"the size {self} takes only whole-number arithmetic. `graph.lift(size)` is a tensor"
+        )
+
+    __rtruediv__ = __pow__ = __rpow__ = __truediv__
+
     def __add__(self, other: Any) -> Any:
+        if not self._combines_with(other):
+            return NotImplemented
         terms = dict(self.terms)
         for factors, scale in _terms(other).items():
             terms[factors] = terms.get(factors, 0) + scale
         return _from_terms(terms)
 
     def __mul__(self, other: Any) -> Any:
+        if not self._combines_with(other):
+            return NotImplemented
         terms: Terms = {}
         for left, left_scale in self.terms.items():
             for right, right_scale in _terms(other).items():
@@ -76,30 +95,36 @@ class Symbol(str):
         return -self + other
 
     def __floordiv__(self, other: Any) -> Any:
+        if not self._combines_with(other):
+            return NotImplemented
         return quotient(self, other)
 
     def __rfloordiv__(self, other: Any) -> Any:
+        if not self._combines_with(other):
+            return NotImplemented
         return quotient(other, self)
 
     def __mod__(self, other: Any) -> Any:
         return self - self // other * other
 
     # Text has an order too, which would silently give nonsense here.
-    def __ge__(self, other: Any) -> bool:
+    def __ge__(self, other: Any) -> Any:
+        if not self._combines_with(other):
+            return NotImplemented
         if surely_at_least(self, other):
             return True
         if surely_at_least(other, self + 1):
             return False
         raise UndecidableError(f"whether {self} is at least {other} is known only at call time")
 
-    def __gt__(self, other: Any) -> bool:
-        return bool(self >= other + 1)
+    def __le__(self, other: Any) -> Any:
+        return (-self).__ge__(-other) if self._combines_with(other) else NotImplemented
 
-    def __lt__(self, other: Any) -> bool:
-        return not self >= other
+    def __gt__(self, other: Any) -> Any:
+        return not self <= other if self._combines_with(other) else NotImplemented
 
-    def __le__(self, other: Any) -> bool:
-        return not self > other
+    def __lt__(self, other: Any) -> Any:
+        return not self >= other if self._combines_with(other) else NotImplemented
 
 
 Size: TypeAlias = int | Symbol

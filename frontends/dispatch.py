@@ -16,6 +16,7 @@ from ..lowering.explaining import explain_sizes
 from ..lowering.planner import Planner
 from ..strategy.explanation import Explanation
 from . import eager
+from .keys import keyed
 
 DEFAULT_TARGET = "llvm"
 _ONLY_ARRAYS = {np.ndarray}
@@ -35,7 +36,9 @@ def call(
     if (
         type(target) is str and set(map(type, operands)) == _ONLY_ARRAYS
     ):  # the usual case, spared what follows
-        return eager.entry(op, target, *[eager.ARRAY] * len(operands), *options)(*operands, out=out)
+        return eager.entry(op, target, *[eager.ARRAY] * len(operands), *map(keyed, options))(
+            *operands, out=out
+        )
     passed = [operand is None or (weak and pointwise.is_number(operand)) for operand in operands]
     passed[0] &= operands[0] is not None and not all(passed)  # something must be a tensor
     graph = next((operand.graph for operand in operands if type(operand) is Value), None)
@@ -55,7 +58,7 @@ def call(
     given = [x for x, as_it_is in zip(operands, passed, strict=True) if not as_it_is]
     if isinstance(target, Asking):
         return eager.explain(op, target.target, arguments, given, out)
-    return eager.entry(op, target, *arguments)(*given, out=out)
+    return eager.entry(op, target, *map(keyed, arguments))(*given, out=out)
 
 
 def explain(

@@ -17,6 +17,7 @@ from ..lowering.planner import Known, Planner, Situation
 from ..runtime.dispatcher import Dispatcher
 from ..runtime.program import Program
 from ..strategy.explanation import Explanation
+from .keys import unkeyed
 
 Op = Callable[..., Value]
 
@@ -32,16 +33,16 @@ def entry(op: Op, target: TargetLike, *arguments: Any) -> Callable[..., Any]:
     """The native function for `op(*arguments)`. It takes an array for each `ARRAY`."""
     try:
         return _entry(op, target, *arguments)
-    except TypeError:  # a dict for a target, or a list among the arguments, cannot be a key
+    except TypeError:  # a dict for a target cannot be a key
         target = Target.parse(target)
     try:
-        return _entry(op, target, *(tuple(item) if isinstance(item, list) else item for item in arguments))
-    except TypeError:
+        return _entry(op, target, *arguments)
+    except TypeError:  # nor can an array among the options
         return _new_entry(op, target, *arguments)
 
 
 def _new_entry(op: Op, target: TargetLike, *arguments: Any) -> Callable[..., Any]:
-    return OpDispatcher(op, Target.parse(target), arguments).new_entry()
+    return OpDispatcher(op, Target.parse(target), [unkeyed(item) for item in arguments]).new_entry()
 
 
 _entry = functools.lru_cache(maxsize=1024, typed=True)(_new_entry)

@@ -1,6 +1,7 @@
 """Traces a function of arrays into a graph."""
 
 import functools
+import weakref
 from collections.abc import Callable, Hashable
 from typing import Any, overload
 
@@ -15,9 +16,12 @@ from ..lowering.explaining import explain_sizes
 from ..lowering.module import Module, compile
 from ..lowering.planner import Planner
 from ..strategy.explanation import Explanation
+from .keys import key_of
 
 MOST_MODULES = 256
-_STATIC = (bool, int, float, complex, str, type(None), tuple, type, np.dtype)
+_STATIC = (bool, int, float, complex, str, type(None), tuple, type, np.dtype, np.integer, np.bool_)
+# Each with what turns its result into the function's kind of result.
+Modules = dict[Hashable, tuple[Module, Callable[[Any], Any]]]
 
 
 class Jitted:
@@ -28,16 +32,19 @@ class Jitted:
             raise ArgumentError(f"jit takes a function, got {function!r}")
         functools.update_wrapper(self, function, updated=())
         self._function, self._target = function, Target.parse(target)
-        self._modules: dict[Hashable, tuple[Module, Callable[[Any], Any]]] = {}
+        self._modules: Modules = {}
+        self._instances: dict[int, Modules] = {}
 
     def __call__(self, /, *positional: Any, out: Any = None, **named: Any) -> Any:
         given = (*positional, *named.values())
         if any(type(argument) is Value for argument in given):  # within another trace
+            if out is not None:
+                raise ArgumentError("out= is for arrays, and this call is within a trace")
             return self._function(*positional, **named)
         arguments = [_prepared(argument) for argument in given]
         key: Any = (
             *named,
-            *[(x.shape, x.dtype) if type(x) is np.ndarray else (type(x), x) for x in arguments],
+            *[(x.shape, x.dtype) if type(x) is np.ndarray else key_of(x) for x in arguments],
         )
         try:
             known = self._modules.get(key)
@@ -54,8 +61,14 @@ class Jitted:
         """As a method, each instance has traces of its own, since they hold its attributes as constants."""
         if instance is None:
             return self
+        if id(instance) not in self._instances:
+            try:
+                weakref.finalize(instance, self._instances.pop, id(instance), None)
+            except TypeError:
+                raise ArgumentError("a traced method's class needs a __weakref__ slot") from None
         bound = Jitted(functools.partial(self._function, instance), self._target)
-        return vars(instance).setdefault(self._function.__name__, bound)
+        bound._modules = self._instances.setdefault(id(instance), {})
+        return bound
 
     def trace(self, /, *positional: Any, **named: Any) -> Graph:
         """The graph for these arguments."""
@@ -94,7 +107,7 @@ class Jitted:
 
 
 def _prepared(argument: Any) -> Any:
-    is_static = isinstance(argument, _STATIC) and not isinstance(argument, np.generic)
+    is_static = isinstance(argument, _STATIC) and not isinstance(argument, np.inexact)
     return (
         argument
         if type(argument) is np.ndarray or is_static or callable(argument)

@@ -42,11 +42,10 @@ def batch_matmul(
     target: TargetLike = LLVM,
 ) -> Any:
     """Multiplies two stacks of matrices, each of rank 3. Either batch may be 1."""
+    options = transpose_a, transpose_b, out_dtype
     if type(a) is type(b) is np.ndarray and type(target) is str:
-        return eager.entry(products.batch_matmul, target, ARRAY, ARRAY, transpose_a, transpose_b, out_dtype)(
-            a, b, out=out
-        )
-    return call(products.batch_matmul, (a, _needed(b)), (transpose_a, transpose_b, out_dtype), out, target)
+        return eager.entry(products.batch_matmul, target, ARRAY, ARRAY, *options)(a, b, out=out)
+    return call(products.batch_matmul, (a, _needed(b)), options, out, target)
 
 
 def dense(

@@ -69,9 +69,8 @@ def _range(x: Value, size: Size, item: slice) -> tuple[Size, Size, int]:
         if not isinstance(bound, Symbol):
             bound = int(bound)
             return size if bound >= _FAR else -1 if bound <= -_FAR else size + bound if bound < 0 else bound
-        backwards = surely_at_least(0, bound)
-        x.graph.require(-1 - bound if backwards else bound, ">=", 0, f"the slice bound {bound}")
-        counted: Size = size + bound if backwards else bound
+        from_the_end: Any = least(greatest(-bound, 0), 1)  # 1 if the bound is negative, else 0
+        counted: Size = bound + size * from_the_end
         return counted
 
     step = int(step)
@@ -111,6 +110,7 @@ def gather(x: Value, indices: Sequence[Value], axis: int, aligned: bool = False)
 
 
 def take(x: Value, indices: Value, axis: int | None = None) -> Value:
+    indices = indices.astype(np.int64) if 0 in indices.shape else indices  # an empty list comes as floats
     x, axis = (x.reshape(-1), 0) if axis is None else (x, axis)
     return gather(x, [indices], layout.as_axis(axis, x.ndim, "take"))
 

@@ -1,6 +1,7 @@
 """Pointwise ops, under NumPy's names and with its broadcasting and promotion."""
 
 import contextlib
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -54,6 +55,8 @@ def apply(op: str, *operands: Any) -> Value:
         raise ArgumentError(f"{op} takes {signature.arity} operands, got {len(operands)}")
     condition = [cast(graph.lift(operands[0]), bool)] if op == "where" else []
     given = [operand if is_number(operand) else graph.lift(operand) for operand in operands[len(condition) :]]
+    if signature.gives_bool and len(given) == 2 and (exact := _integer_comparison(op, *given)) is not None:
+        return exact
     dtype = np.result_type(*(0 if _is_size(item) else getattr(item, "dtype", item) for item in given))
     if dtype.kind in "biu" and "i" not in signature.kinds:
         dtype = np.dtype(np.float64) if op == "divide" else np.promote_types(dtype, np.float32)
@@ -70,6 +73,32 @@ def apply(op: str, *operands: Any) -> Value:
     return graph.add(op, tuple(values), shape, np.dtype(bool) if signature.gives_bool else dtype)
 
 
+def _integer_comparison(op: str, x: Any, y: Any) -> Value | None:
+    """NumPy compares integers exactly, even where no integer type holds both sides."""
+    if _beyond(x, y) or _beyond(y, x):
+        return apply(
+            op, *((math.inf if side > 0 else -math.inf) if is_number(side) else side for side in (x, y))
+        )
+    if (
+        is_number(x)
+        or is_number(y)
+        or {x.dtype.kind, y.dtype.kind} != {"i", "u"}
+        or np.result_type(x.dtype, y.dtype).kind != "f"
+    ):
+        return None
+    negative = (x if x.dtype.kind == "i" else y) < 0
+    return apply(
+        "where", negative, *(apply(op, cast(x, dtype), cast(y, dtype)) for dtype in (float, np.uint64))
+    )
+
+
+def _beyond(given: Any, x: Any) -> int:
+    """1 or -1 if `given` is a Python int above or below all that the integer tensor x can hold, else 0."""
+    if type(given) is not int or not isinstance(x, Value) or x.dtype.kind not in "iu":
+        return 0
+    return (given > np.iinfo(x.dtype).max) - (given < np.iinfo(x.dtype).min)
+
+
 def cast(x: Value, dtype: DTypeLike) -> Value:
     wanted = as_dtype(dtype, "astype")
     if x.dtype.kind == "c" and wanted.kind != "c":
@@ -78,8 +107,8 @@ def cast(x: Value, dtype: DTypeLike) -> Value:
 
 
 def clip(x: Value, low: Any = None, high: Any = None) -> Value:
-    x = x if low is None else apply("maximum", x, low)
-    return x if high is None else apply("minimum", x, high)
+    x = x if low is None or _beyond(low, x) < 0 else apply("maximum", x, low)
+    return x if high is None or _beyond(high, x) > 0 else apply("minimum", x, high)
 
 
 def gelu(x: Value, approximate: str = "none") -> Value:

@@ -111,6 +111,10 @@ class Value:
             return products.matmul(*(self.graph.lift(operand) for operand in operands))
         return pointwise.apply(name, *operands)
 
+    def __array_function__(self, function: Any, _: object, arguments: Any, options: Any) -> "Value":
+        """So `np.sum(value)` and `np.where(...)` do as well."""
+        return numpy_functions.apply(self.graph, function.__name__, arguments, options)
+
     def __array__(self, *_: object, **__: object) -> NoReturn:
         raise ArgumentError(
             "a graph value holds no data. Use stratagemm's operators on it, and `where` for choices"
@@ -127,4 +131,4 @@ def _gathered(items: tuple[Any, ...]) -> Any:
     return items[0] if len(items) == 1 and isinstance(items[0], tuple | list) else items
 
 
-from . import indexing, layout, lines, pointwise, products  # noqa: E402  (they build on Value)
+from . import indexing, layout, lines, numpy_functions, pointwise, products  # noqa: E402  (they build on Value)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -68,9 +68,17 @@ class JobList:
         builders.get(anchor.op, self._lines)(name, region, anchor, result)
 
     def _append(
-        self, name: str, op: str, problem: Any, tensors: Sequence[Tensor], result: Tensor | None, like: Value,
-        region: Region | None = None, fused: Sequence[str] = (),
-    ) -> None:  # fmt: skip
+        self,
+        name: str,
+        op: str,
+        problem: Any,
+        tensors: Sequence[Tensor],
+        result: Tensor | None,
+        like: Value,
+        region: Region | None = None,
+        fused: Sequence[str] = (),
+    ) -> None:
+        """The job is described by the dtype and shapes of `like`."""
         contest, empty = self._choose(name, op, problem, region), 0 in tensors[-1].shape
         self.jobs.append(
             Job(name, op, lambda: _signature(like), fused, tuple(tensors), result, contest, empty)
@@ -93,28 +101,12 @@ class JobList:
             (self._tensors[value].transposed() if flag else self._tensors[value]).stretched(batch, 2)
             for value, flag in zip(node.operands, flags, strict=True)
         )
-        extras = (
-            [self._tensors[value].stretched(c.dimensions) for value in region.after.inputs[1:]]
-            if region.after
-            else []
-        )
-        epilogue, (m, n), k = region.after and region.after.formula, c.dimensions[-2:], a.dimensions[-1]
-        constant = (
-            b.storage.constant
-            if all(d.size_fixed for d in b.dimensions[-2:]) and not any(b.strides[:-2])
-            else None
-        )
-        bare = Product(
-            *(m.size, n.size, k.size),
-            *(a.matrix(), b.matrix(), c.matrix()),
-            axes=batch_axes((a, b, c)),
-            fixed=Fixed(all(d.size_fixed for d in batch), m.size_fixed, n.size_fixed, k.size_fixed),
-            weights="no"
-            if constant is None or not constant.lasting
-            else "own"
-            if constant.only_multiplied
-            else "shared",
-        )
+        epilogue, inputs = region.after or (None, ())
+        extras = [self._tensors[value].stretched(c.dimensions) for value in inputs[1:]]
+        (m, n), k = c.dimensions[-2:], a.dimensions[-1]
+        fixed = Fixed(all(axis.size_fixed for axis in batch), m.size_fixed, n.size_fixed, k.size_fixed)
+        matrices = a.matrix(), b.matrix(), c.matrix()
+        bare = Product(m.size, n.size, k.size, *matrices, batch_axes((a, b, c)), fixed, weights=_weights(b))
         tensors, fused = [a, b, c], list[str]()
         contest = self._choose(name, node.op, bare, region)
         # A library's call ends at the product, so its epilogue is a job of its own.
@@ -221,6 +213,15 @@ class JobList:
             piece = self._tensors[value]
             self.copy(name, piece, result.sliced(starts, [1] * node.ndim, piece.dimensions), value)
             starts[axis] += piece.shape[axis]
+
+
+def _weights(b: Tensor) -> Literal["no", "own", "shared"]:
+    constant, one_matrix = b.storage.constant, not any(b.strides[:-2])
+    if not (
+        constant and constant.lasting and one_matrix and all(side.size_fixed for side in b.dimensions[-2:])
+    ):
+        return "no"
+    return "own" if constant.only_multiplied else "shared"
 
 
 def _has_contiguous_rows(x: Tensor) -> bool:

@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from ..codegen import machine
-from ..codegen.kernel import Kernel
+from ..codegen.kernel import Kernel, Launch
 from ..core.dtypes import DType
 from ..core.errors import OutOfMemoryError, OutOfRangeError
 from ..core.sizes import show
@@ -17,6 +17,7 @@ from ..runtime import callbacks, loader, program, threads, workspace
 from ..runtime.callbacks import PythonKernel, Strided
 from ..runtime.program import Header, Place, Program, Step
 from ..schedules import gather
+from ..schedules.problem import Gather
 from ..strategy.row import InPython
 from .constants import Slabs
 from .heat import Heat
@@ -93,46 +94,37 @@ class Linker:
         self, job: Job, offsets: Mapping[Storage, int], most_threads: int, space: workspace.Workspace
     ) -> Step:
         launch = job.contest.launch(most_threads)
-        places = tuple(
-            self._place(
-                tensor,
-                offsets,
-                launch.prepacked if launch and index == 1 else 0,
-                (job.result or tensor).dtype,
-            )
-            for index, tensor in enumerate(job.tensors)
-        )
+        places = tuple(self._place(job, index, launch, offsets) for index in range(len(job.tensors)))
         if launch:
             return Step(self.load(launch.kernel), places, launch)
         runs, layouts = job.contest.winner.runs, [Strided(x.dtype, x.shape, x.strides) for x in job.tensors]
         assert isinstance(runs, InPython)
         return Step(PythonKernel(runs.function, layouts, space), places, None)
 
-    def _place(self, tensor: Tensor, offsets: Mapping[Storage, int], strip_width: int, dtype: DType) -> Place:
+    def _place(self, job: Job, index: int, launch: Launch | None, offsets: Mapping[Storage, int]) -> Place:
+        tensor = job.tensors[index]
         storage = tensor.storage
         if storage.array is not None:
             return Place(program.FIRST_ARRAY + storage.array, tensor.offset)
         if storage.constant is None:
             return Place(program.ARENA, offsets[storage] + tensor.offset)
         with machine.lock:  # two threads must not each make a copy
-            if not strip_width:
+            if not (launch and launch.prepacked and index == 1):
                 return Place(program.ABSOLUTE, storage.constant.dense().ctypes.data + tensor.offset)
-            matrix = tensor.offset, tensor.shape[-2:], tensor.strides[-2:]
-            return Place(
-                program.ABSOLUTE,
-                storage.constant.packed(*matrix, dtype, strip_width, self._slabs).ctypes.data,
-            )
+            matrix, dtype = (tensor.offset, tensor.shape[-2:], tensor.strides[-2:]), job.contest.problem.dtype
+            packed = storage.constant.packed(*matrix, dtype, launch.prepacked, self._slabs)
+        return Place(program.ABSOLUTE, packed.ctypes.data)
 
 
-def _bounds(job: Job) -> tuple[str, int] | None:
-    return (job.name, job.contest.problem.indexed[0][0]) if job.op == "bounds" else None
+def _bounds(job: Job) -> tuple[str, Gather] | None:
+    return (job.name, job.contest.problem) if job.op == "bounds" else None
 
 
-def _fail(bounds: Mapping[int, tuple[str, int]], step: int, status: int) -> None:
+def _fail(bounds: Mapping[int, tuple[str, Gather]], step: int, status: int) -> None:
     if step not in bounds:
         callbacks.raise_failure()
-    name, size = bounds[step]
-    raise OutOfRangeError.of(name, gather.failed_index(status), size)
+    name, problem = bounds[step]
+    raise OutOfRangeError.of(name, gather.failed_index(problem, status), problem.indexed[0][0])
 
 
 def _allocator(outputs: list[Tensor]) -> Callable[[], object]:

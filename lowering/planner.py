@@ -20,6 +20,7 @@ from .chains import chained
 from .constants import Constant
 from .fusion import Region
 from .jobs import Job, JobList, holding, in_arena
+from .merging import merge_products
 from .simplify import simplify
 from .tensors import Dimension, Storage, Tensor
 
@@ -75,6 +76,7 @@ class Planner:
         self.shares_products = bool(target.libs) or own_rows or "batch_matmul" in forced_ops
         spell_out = bool(target.libs) and "attention" not in forced_ops
         graph = simplify(graph, self.shares_products, spell_out)
+        graph = graph if self.shares_products else merge_products(graph)
 
         self.inputs, self.outputs, self.size_names = graph.inputs, graph.outputs, list(graph.size_names)
         self.conditions, self.names, self.users = graph.conditions, graph.names(), graph.users()

@@ -4,8 +4,6 @@ import math
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any, cast
 
-import numpy as np
-
 from ..core.dtypes import DType
 from ..core.sizes import Shape
 from ..graph import attention, layout, pointwise, reference
@@ -96,16 +94,16 @@ def simplify(graph: Graph, keep_products: bool, spell_out_attention: bool) -> Si
         result.graph.labels |= {scores: f"{names[node]}.scores", weights: f"{names[node]}.weights"}
         return result
 
-    simple = _rebuilt(graph, names, keep_products, special)
-    return simple if keep_products else _with_merged_products(simple)
+    return rebuilt(graph, names, keep_products, special)
 
 
-def _rebuilt(
+def rebuilt(
     graph: Graph,
     names: Mapping[Value, str],
     keep_products: bool,
     special: Callable[[Value, tuple[Value, ...]], Value | None],
 ) -> Simplifying:
+    """`special(node, its new operands)` may give a node's replacement."""
     new = Simplifying(keep_products)
     mapped = {value: new.input(name, value.shape, value.dtype) for name, value in graph.inputs.items()}
     new.conditions = dict(graph.conditions)
@@ -199,61 +197,3 @@ _RULES: dict[str, tuple[Callable[[Value], Value | None], ...]] = {
     "reshape": (_transpose_without_reshapes,),
 }
 _RULES["multiply"] += (_without_ones,)
-
-
-def _with_merged_products(graph: Simplifying) -> Simplifying:
-    """Products of one input with several weights, as for q, k and v, become slices of one."""
-    users, siblings = graph.users(), dict[Hashable, list[tuple[Value, Value | None, Value]]]()
-    for node in users:
-        if node.op != "batch_matmul" or any(node.attributes.values()):
-            continue
-        (a, b), bias, result = node.operands, None, node
-        if len(users[node]) == 1 and (add := users[node][0]) is not None and add.op == "add":
-            other = add.operands[add.operands[0] is node]
-            if other.op == "constant" and other.shape == node.shape[-1:]:
-                bias, result = other, add
-        # Any other use could be fused into its product, which gains more than merging.
-        only_viewed = all(user is not None and user.op in (*VIEWS, "attention") for user in users[result])
-        if b.op == "constant" and b.ndim == 2 and len(users[b]) == 1 and only_viewed:
-            siblings.setdefault((id(a), b.dtype, node.dtype, bias is None), []).append((node, bias, result))
-    groups = [group for group in siblings.values() if len(group) > 1]
-    if not groups:
-        return graph
-    names, merged, inputs = graph.names(), dict[int, Value](), dict[int, Value]()
-    group_of = {
-        member: group for group in groups for product, _, result in group for member in (product, result)
-    }
-
-    def special(node: Value, operands: tuple[Value, ...]) -> Value | None:
-        if (group := group_of.get(node)) is None:
-            return None
-        inputs.setdefault(id(group), operands[0])  # a product comes before its bias
-        position = next((i for i, (_, _, result) in enumerate(group) if result is node), None)
-        if position is None:
-            return None
-        if id(group) not in merged:
-            a, products = inputs[id(group)], [product for product, _, _ in group]
-            weights = _joined(a.graph, [product.operands[1] for product in products])
-            whole = a.graph.add(
-                "batch_matmul",
-                (a, weights),
-                (*node.shape[:-1], weights.shape[-1]),
-                node.dtype,
-                **products[0].attributes,
-            )
-            a.graph.labels[whole] = f"{names[products[0]]} (merged with {len(group) - 1})"
-            biases = [bias for _, bias, _ in group if bias is not None]
-            merged[id(group)] = whole + _joined(a.graph, biases) if biases else whole
-        start = sum(int(product.shape[-1]) for product, _, _ in group[:position])
-        return merged[id(group)][..., start : start + node.shape[-1]]
-
-    return _rebuilt(graph, names, False, special)
-
-
-def _joined(graph: Graph, constants: list[Value]) -> Value:
-    loads, width = (
-        [value.attributes["load"] for value in constants],
-        sum(int(value.shape[-1]) for value in constants),
-    )
-    shape = (*map(int, constants[0].shape[:-1]), width)
-    return graph.deferred(lambda: np.concatenate([load() for load in loads], -1), shape, constants[0].dtype)

@@ -40,9 +40,11 @@ def launch(problem: Gather, cpu: CPU, threads: int) -> Launch:
     return Launch(kernel, tuple(range(len(layouts))), arguments, items * cut.tasks, cycles, may_fail=checks)
 
 
-def failed_index(status: int) -> int:
+def failed_index(problem: Gather, status: int) -> int:
     """The index that made `Bounds` give this status."""
-    return status if status < 0 else status - 1
+    if not problem.indexed[0][0]:  # only then can 0 be at fault, which as a status would mean success
+        return 0 if status == 1 else status
+    return status % 2**64 if problem.operands[0].dtype.kind == "u" else status
 
 
 @dataclass(frozen=True)
@@ -63,7 +65,7 @@ class Bounds(Kernel):
                     for _ in f.when(
                         (index >= size) | (index < (0 if layout.dtype.kind == "u" else 0 - size))
                     ):
-                        f.finish(choose(index < 0, index, index + 1))
+                        f.finish(choose(index.compare("eq", 0), f.value(1), index))
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,8 @@ from typing import Any
 from ..codegen.kernel import Launch
 from ..core.cpus import CPU
 from ..core.target import Target
-from ..schedules import attention, blocking, chain, gather, lines, pointwise, rows, small
+from ..schedules import blocking, chain, gather, lines, pointwise, rows, small
+from ..schedules.attention import single, strips
 from .row import GENERAL, SPECIALISED, Row
 
 
@@ -34,8 +35,8 @@ ROWS = (
     _row("batch_matmul.llvm.small", SPECIALISED, small.launch, small.rejects),
     _row("batch_matmul.llvm.direct", SPECIALISED, blocking.direct, blocking.rejects_direct),
     _row("batch_matmul.llvm.blocked", GENERAL, blocking.blocked),
-    _row("attention.llvm.single", SPECIALISED, attention.single, attention.rejects_single),
-    _row("attention.llvm.strips", GENERAL, attention.strips),
+    _row("attention.llvm.single", SPECIALISED, single.launch, single.rejects),
+    _row("attention.llvm.strips", GENERAL, strips.launch),
     *(_row(f"{op}.llvm", GENERAL, pointwise.launch) for op in ("pointwise", "copy")),
     *(
         _row(f"{op}.llvm", GENERAL, lines.launch)

@@ -1,6 +1,7 @@
 """Simplifying, fusing and chaining, and `jit`."""
 
 import collections
+import copy
 import gc
 import math
 import warnings
@@ -285,3 +286,42 @@ def test_random_graphs_agree_with_the_reference(target, data, named):
         results = sg.compile(graph, target)(*arrays)
     for result, expected in zip(results, reference.run(graph, *arrays), strict=True):
         np.testing.assert_allclose(result, expected, rtol=1e-9, atol=1e-10, strict=True)
+
+
+def test_traced_methods_keep_to_their_own_class_name_and_instance():
+    class Base:
+        weight = 2
+        times, plus = sg.jit(lambda self, x: x * self.weight), sg.jit(lambda self, x: x + 10)
+
+    class Derived(Base):
+        @sg.jit
+        def times(self, x):
+            return super().times(x) + 100
+
+    one, thing = np.ones(1), Derived()
+    assert [call(one).item() for call in (thing.times, thing.times, thing.plus)] == [102, 102, 11]
+    twin = copy.copy(thing)
+    twin.weight = 5
+    assert twin.times(one).item() == 105
+
+
+def test_arguments_that_are_equal_but_differ_get_their_own_code():
+    one, divide = np.ones(1), sg.jit(lambda x, by: x / by[0])
+    for function in (sg.divide, lambda x, by: divide(x, (by,))):
+        assert [function(one, zero).item() for zero in (0.0, -0.0)] == [np.inf, -np.inf]
+    times = sg.jit(lambda x, by: x * by[0])
+    assert [times(np.array([3]), by).dtype.kind for by in ((1.0,), (1,))] == ["f", "i"]
+    with pytest.raises(sg.ArgumentError, match="within a trace"):
+        sg.jit(lambda x: times(x, (1,), out=x))(one)
+
+
+def test_numpys_functions_trace():
+    def function(x, axis):
+        joined = np.concatenate([np.where(x > 0, x, 0), np.clip(x, -1, 1)], axis)
+        return np.max(np.cumsum(np.swapaxes(joined, 0, 1), 1), axis, keepdims=True) + np.sum(
+            np.take(x, [0], 0)
+        )
+
+    assert_close(sg.jit(function)(X, np.int64(1)), function(X, 1))
+    with pytest.raises(sg.ArgumentError, match=r"np\.sort is not supported"):
+        sg.jit(np.sort)(X)

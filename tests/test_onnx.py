@@ -111,6 +111,40 @@ def test_sizes_named_differently_are_checked_at_the_call():
         sg.compile(sg.from_onnx(model))(np.ones(2, "f4"), np.ones(3, "f4"))
 
 
+@pytest.mark.parametrize(
+    "last",
+    [
+        [
+            ("Div", ["less4", "two"], "half"),
+            ("Add", ["half", "two"], "size"),
+            ("ConstantOfShape", ["size"], "y"),
+        ],
+        [("Slice", ["x", "far", "farther", "zero", "back"], "y")],
+        [("Slice", ["x", "less4", "n"], "y")],
+        [("Sub", ["four", "n"], "rest"), ("Concat", ["two", "rest"], "pads"), ("Pad", ["x", "pads"], "y")],
+    ],
+)
+def test_shape_arithmetic_whose_sign_depends_on_the_size(last):
+    nodes = [("Shape", ["x"], "n"), ("Sub", ["n", "four"], "less4"), *last]
+    protos = [
+        helper.make_node(op, inputs, [out], **{"axis": 0} if op == "Concat" else {})
+        for op, inputs, out in nodes
+    ]
+    numbers = {"zero": 0, "two": 2, "four": 4, "back": -1, "far": -6, "farther": -100}
+    model = model_of(protos, {"x": ["n"]}, {name: np.array([number]) for name, number in numbers.items()})
+    for size in (1, 3, 4, 9):
+        agrees_with_onnxruntime(model, normals((size,), "f4"))
+
+
+def test_einsum_broadcasts_a_summed_axis_and_checks_a_diagonal():
+    node = helper.make_node("Einsum", ["a", "b"], ["y"], equation="ij,ij->j")
+    agrees_with_onnxruntime(
+        model_of([node], {"a": [2, 3], "b": [1, 3]}), normals((2, 3), "f4"), normals((1, 3), "f4")
+    )
+    with pytest.raises(sg.ModelError, match="got 2 and 3"):
+        sg.from_onnx(model_of([helper.make_node("Einsum", ["a"], ["y"], equation="ii->i")], {"a": [2, 3]}))
+
+
 def test_every_unsupported_op_is_named_in_one_error():
     nodes = [helper.make_node(op, ["x"], ["y"]) for op in ("LSTM", "Relu", "TopK", "TopK")]
     nodes.append(helper.make_node("Gelu", ["x"], ["y"], domain="com.microsoft"))

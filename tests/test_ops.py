@@ -137,7 +137,7 @@ def test_gathers_and_concat(axis, dtype):
     assert_array_equal(sg.concat([x, x[::-1]], axis), np.concatenate([x, x[::-1]], axis))
 
 
-@pytest.mark.parametrize("bad", [30, -31, 2**40, -(2**63)])
+@pytest.mark.parametrize("bad", [30, -31, 2**40, 2**63 - 1, -(2**63)])
 def test_an_id_past_the_table_names_the_node_the_index_and_the_range(bad):
     graph = sg.Graph()
     graph.output("embedded", graph.constant(np.ones((30, 8), "f4"))[graph.input("ids", ("n",), "int64")])
@@ -151,7 +151,7 @@ def test_an_id_past_the_table_names_the_node_the_index_and_the_range(bad):
 
 def test_indices_into_nothing_and_huge_unsigned_ones():
     for x, indices in ((np.ones((0, 3)), [0]), (np.ones((2, 3)), np.array([2**64 - 1], "u8"))):
-        with pytest.raises(sg.OutOfRangeError):
+        with pytest.raises(sg.OutOfRangeError, match=f"index {indices[0]} "):
             sg.take(x, indices, 0)
 
 
@@ -185,3 +185,26 @@ X = np.ones((2, 3), "f4")
 def test_mistakes_name_their_cause(mistake, message):
     with pytest.raises(sg.Error, match=message):
         mistake()
+
+
+def test_integers_compare_exactly_whatever_their_types():
+    unsigned, signed, small = (
+        np.array([2**53 + 1, 2**64 - 1, 0], "u8"),
+        np.array([2**53, -1, 0]),
+        np.array([0, 255], "u1"),
+    )
+    for name in ("equal", "less", "greater_equal"):
+        for pair in ((unsigned, signed), (signed, unsigned), (small, 300), (-1, small)):
+            assert_array_equal(getattr(sg, name)(*pair), getattr(np, name)(*pair))
+    assert_array_equal(sg.clip(small, -1, 300), small, strict=True)
+
+
+def test_a_named_bound_may_turn_out_negative_and_a_named_size_is_no_fraction():
+    graph = traced(lambda x: x.shape[0] * x[x.shape[0] - 8 :], np.ones(5), names={5: "n"})
+    module = sg.compile(graph)
+    for size in (0, 3, 5, 8, 12):
+        assert_array_equal(module(np.arange(size * 1.0)), size * np.arange(size)[size - 8 :])
+    (size,) = graph.inputs["x0"].shape
+    for mistake in (lambda: size * 0.5, lambda: 1 / size, lambda: size**-0.5, lambda: size > 3):
+        with pytest.raises(sg.ShapeError, match="n"):
+            mistake()

@@ -5,11 +5,12 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support import DTYPES, GENERATED, check_exact, product_graph
+from support import DTYPES, GENERATED, assert_close, check_exact, normals, product_graph, traced
 
 import stratagemm as sg
 from stratagemm.codegen import machine
 from stratagemm.core import cpus
+from stratagemm.graph import reference
 from stratagemm.runtime import loader
 
 parse = sg.Target.parse
@@ -138,12 +139,9 @@ def test_a_missing_feature_is_named(monkeypatch):
     assert "lacks avx512f" in parse("llvm -mcpu=skylake-avx512").cpu.missing_here()
 
 
-@pytest.mark.parametrize(
-    "options", ["-mcpu=x86-64", "-mcpu=sandybridge", "-mcpu=znver3", "-mcpu=znver4", "-mcpu=apple-m1"]
-)
-@pytest.mark.parametrize("dtype", DTYPES)
-def test_the_tiling_of_each_instruction_set_is_right(options, dtype, monkeypatch, tmp_path):
-    """Kernels are shaped for that CPU and compiled for this one, where LLVM splits the wide vectors."""
+@pytest.fixture(params=["x86-64", "sandybridge", "znver3", "znver4", "apple-m1"])
+def shaped_for(request, monkeypatch, tmp_path):
+    """Kernels for this target are shaped for its CPU, and compiled for this one, to narrower vectors."""
     here, object_code, loaded_code = cpus.host(), machine.object_code, machine.LoadedCode
 
     def for_here(ir, _, opt_level):
@@ -155,6 +153,32 @@ def test_the_tiling_of_each_instruction_set_is_right(options, dtype, monkeypatch
     monkeypatch.setattr(machine, "object_code", for_here)
     monkeypatch.setattr(machine, "LoadedCode", lambda code, _: loaded_code(code, here))
     monkeypatch.setattr(cpus.CPU, "missing_here", lambda _: None)
+    return f"llvm -mcpu={request.param} -opt-level=1"
+
+
+def layer(x, mask):
+    weights = normals((4, 24, 24), x.dtype) / 5
+    q, k, v = ((x @ w + w[0]).reshape(2, -1, 2, 12).swapaxes(1, 2) for w in weights[:3])
+    mixed = sg.attention(q, k, v, mask, causal=True).swapaxes(1, 2).reshape(x.shape)
+    return sg.softmax(sg.layer_norm(sg.gelu(mixed @ weights[3]) + x), 1).max(-1)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_a_whole_layer_on_each_instruction_set(dtype, shaped_for):
+    for length in (1, 71):
+        arrays = normals((2, length, 24), dtype), normals((length, length), dtype) > -1
+        graph = traced(layer, *arrays)
+        assert_close(sg.compile(graph, shaped_for)(*arrays), reference.run(graph, *arrays)[0], 100)
+
+
+@pytest.mark.parametrize("target", ["llvm -mcpu=neoverse-n1", "llvm -mcpu=sapphirerapids"])
+def test_a_whole_layer_compiles_for_other_cpus(target):
+    assembly = sg.compile(traced(layer, np.ones((2, 40, 24), "f4"), np.ones(40, bool)), target).source("asm")
+    assert re.search(r"fmla\s+v\d+\.4s|vfmadd\d+ps\s.*zmm", assembly)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_the_tiling_of_each_instruction_set_is_right(dtype, shaped_for):
     rows, small, direct, blocked = GENERATED
     plain, transposed = ("c",) * 3, ("c", "transposed", "c")
     for name, shape, layouts, named in [
@@ -164,7 +188,7 @@ def test_the_tiling_of_each_instruction_set_is_right(options, dtype, monkeypatch
         (direct, (2, 13, 23, 11), plain, False),
         (blocked, (1, 17, 87, 23), ("transposed", "transposed", "c"), True),
     ]:
-        assert check_exact(name, shape, dtype, layouts, named, target=f"llvm {options} -opt-level=1")
+        assert check_exact(name, shape, dtype, layouts, named, target=shaped_for)
 
 
 @pytest.mark.parametrize("level", range(4))

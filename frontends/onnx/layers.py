@@ -117,7 +117,11 @@ def einsum(node: Node) -> Value:
     labels, x = terms[0]
     for position, (others, y) in enumerate(terms[1:], 2):
         later = wanted + "".join(rest for rest, _ in terms[position:])
-        (labels, x), (others, y) = _summed(labels, x, later + others), _summed(others, y, later + labels)
+        # An index is summed in the product only if neither side broadcasts along it.
+        shared = "".join(
+            c for c in labels if c in others and 1 not in (x.shape[labels.index(c)], y.shape[others.index(c)])
+        )
+        (labels, x), (others, y) = _summed(labels, x, later + shared), _summed(others, y, later + shared)
         batch, inner = (
             "".join(c for c in labels if c in others and (c in later) == kept) for kept in (True, False)
         )
@@ -133,6 +137,8 @@ def _diagonals(labels: str, x: Value) -> tuple[str, Value]:
     for label in dict.fromkeys(labels):
         if (count := labels.count(label)) > 1:
             x = x.transpose(sorted(range(x.ndim), key=lambda axis: labels[axis] != label))
+            for size in x.shape[1:count]:
+                x.graph.same(x.shape[0], size, f"index {label}", "its sizes must be equal")
             x = indexing.gather(x, [x.graph.range(0, x.shape[0], 1)] * count, 0)
             labels = label + labels.replace(label, "")
     return labels, x

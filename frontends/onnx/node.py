@@ -1,6 +1,7 @@
 """One ONNX node, as a converter sees it."""
 
 import math
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -88,12 +89,19 @@ def _equal(left: Any, right: Any) -> bool:
     return bool(left == right or (left >= right and right >= left))
 
 
+def _truncated(dividend: Any, divisor: Any) -> Any:
+    if not divisor >= 0:
+        return _truncated(-dividend, -divisor)
+    above, below = (quotient(greatest(part, 0), divisor) for part in (dividend, -dividend))
+    return operator.sub(above, below)
+
+
 _SYMBOLIC: dict[str, Callable[..., Any]] = {
     "add": lambda x, y: x + y,
     "subtract": lambda x, y: x - y,
     "multiply": lambda x, y: x * y,
     "negative": lambda x: -x,
-    "truncate_divide": quotient,
+    "truncate_divide": _truncated,
     "remainder": lambda x, y: x % y,
     "maximum": greatest,
     "minimum": least,
@@ -151,7 +159,7 @@ class Node:
         """An input that must be known before the model runs."""
         if (array := self._evaluate(self[index])) is None:
             raise UnsupportedError(
-                f"input {index} must be a constant or follow from shapes, not from the data"
+                f"input {index} must be a constant or follow from shapes by arithmetic alone"
             )
         return array
 

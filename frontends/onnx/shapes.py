@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ...core.errors import ModelError
-from ...core.symbols import Size, quotient
+from ...core.symbols import Size, greatest, quotient
 from ...graph import indexing, layout, pointwise
 from ...graph.value import Value
 from .node import Node, converts
@@ -115,8 +115,9 @@ def slices(node: Node) -> Value:
     for axis, start, stop, step in zip(axes, starts, stops, steps, strict=True):
         size = x.shape[axis]
         # Going backwards from before the start, ONNX takes the first element and Python none.
-        clipped = step < 0 and isinstance(start, int) and isinstance(size, int) and start < -size
-        x = along(x, axis, slice(0 if clipped else start, stop, step))
+        if step < 0 and isinstance(start, int) and start < -1:
+            start = greatest(size + start, 0)
+        x = along(x, axis, slice(start, stop, step))
     return x
 
 
@@ -151,19 +152,17 @@ def pad(node: Node) -> Value:
     fill = pointwise.number(node.graph, 0, x.dtype) if fill is None else fill.reshape(())
     axes = layout.as_axes(node.numbers(3) or range(x.ndim), x.ndim, "Pad")
     for axis, before, after in zip(axes, pads[: len(axes)], pads[len(axes) :], strict=True):
-        if mode == "constant":
+        added, removed = ([greatest(sign * width, 0) for width in (before, after)] for sign in (1, -1))
+        if mode == "constant" and any(added):
             edges = [
-                layout.broadcast_to(fill, (*x.shape[:axis], max(width, 0), *x.shape[axis + 1 :]))
-                for width in (before, after)
+                layout.broadcast_to(fill, (*x.shape[:axis], size, *x.shape[axis + 1 :])) for size in added
             ]
-            x = indexing.concat([edges[0], x, edges[1]], axis) if before > 0 or after > 0 else x
-            x = along(x, axis, slice(max(-before, 0), after if after < 0 else None))
-        elif before or after:
-            x = along(x, axis, slice(max(-before, 0), after if after < 0 else None))
-            size = x.shape[axis]
-            x = indexing.take(
-                x, _PADDINGS[mode](node.graph.range(-max(before, 0), size + max(after, 0), 1), size), axis
-            )
+            x = indexing.concat([edges[0], x, edges[1]], axis)
+        if any(removed):
+            x = along(x, axis, slice(removed[0], greatest(x.shape[axis] - removed[1], 0)))
+        if mode != "constant" and any(added):
+            positions = node.graph.range(-added[0], x.shape[axis] + added[1], 1)
+            x = indexing.take(x, _PADDINGS[mode](positions, x.shape[axis]), axis)
     return x
 
 
