@@ -104,8 +104,8 @@ def mkl(case, a, b, out, threads):
         real = np.ctypeslib.as_ctypes_type(a.real.dtype)
         return (real * 2)(value, 0) if a.dtype.kind == "c" else real(value)
 
-    def stack(x):
-        return ctypes.c_void_p(x.ctypes.data), whole(x.shape[2]), whole(x[0].size)
+    def stack(x):  # unlike a bare address, data_as keeps the array alive
+        return x.ctypes.data_as(ctypes.c_void_p), whole(x.shape[2]), whole(x[0].size)
 
     flags = (gemm.TRANSPOSE if name in case.transposed else gemm.NO_TRANSPOSE for name in "ab")
     sizes = map(whole, (case.m, case.n, case.k))
