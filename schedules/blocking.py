@@ -178,7 +178,9 @@ class Nest:
             self.down, self.across = 1, column_blocks(product, cpu, threads, least, self.strips)
         else:
             room = max(LEAST_STRIPS, cpu.l2_bytes // 4 // (kc * self.strip_width))
-            if not (self.pack_b or self.prepacked):
+            if self.prepacked:  # the next group is on its way into L2 as well
+                room = max(LEAST_STRIPS // 2, cpu.l2_bytes // 8 // (kc * self.strip_width))
+            elif not self.pack_b:
                 room = self.strips
             least = 1 if self.pack_a else ceil_div(self.strips, room)  # wide tasks pack A less often
             tiles = self.row_tiles, self.strips
@@ -224,7 +226,10 @@ class Nest:
         lines = ceil_div(size, self.row_tiles * self.strips * ceil_div(product.k, self.kc) * CACHE_LINE)
         short_tiles = product.b_fixed and product.k < 64
         near_c = self.m_fixed and product.m * product.n * product.dtype.itemsize <= self.cpu.l2_bytes
-        return Prefetching(late(fetches * lines * CACHE_LINE, self.whole), not (short_tiles or near_c), 0)
+        next_block = bool(self.prepacked) and self.tallest > 2 and size > self.cpu.l1_bytes
+        return Prefetching(
+            late(fetches * lines * CACHE_LINE, self.whole), not (short_tiles or near_c), 0, next_block
+        )
 
 
 def _even_part(total: int, most: int) -> int:

@@ -109,6 +109,13 @@ class Accumulators:
                 vectors.store(target.element(row, column), total, count)
 
 
+class Stream(NamedTuple):
+    """Memory that the inner loop prefetches as it goes."""
+
+    start: Value
+    step_bytes: Index  # for each step of the sum
+
+
 def multiply_panels(
     f: Function,
     vectors: Vectors,
@@ -119,6 +126,7 @@ def multiply_panels(
     depth: Index,
     unroll: int,
     ahead: Index = 0,
+    stream: Stream | None = None,
 ) -> Accumulators:
     """The inner loop: `height` rows of A times the vectors of B that start at and span `loads`.
 
@@ -131,8 +139,13 @@ def multiply_panels(
     if isinstance(a.row_stride, Value):
         rows = [address.opaque() for address in rows]
     offset, cursor = f.variable(0), f.variable(b.address)
+    fetched = stream and f.variable(stream.start)
 
     def advance(steps: int) -> None:
+        if stream and fetched:
+            for line in range((steps + 1) // 2):
+                (fetched.get() + line * CACHE_LINE).prefetch()
+            fetched.set((fetched.get() + steps * stream.step_bytes).opaque())
         tile, here = totals.get(), b._replace(address=cursor.get())
         starts = [address + offset.get() for address in rows]
         for step in range(steps):

@@ -16,13 +16,24 @@ from typing import NamedTuple
 
 from ..codegen.builder import Function
 from ..codegen.kernel import CACHE_LINE, Frame, Kernel
-from ..codegen.values import Index, Value, equal, minimum, select
+from ..codegen.values import Index, Value, equal, maximum, minimum, select
 from ..codegen.vectors import Vectors
 from . import pointwise
 from .matrix import Matrix, either, load_row, pack, write
 from .numbers import Layout, assemble
 from .pointwise import Expression, Fused
-from .tile import Accumulators, Run, Span, each_tile, even_depth, multiply_panels, pieces, position, share
+from .tile import (
+    Accumulators,
+    Run,
+    Span,
+    Stream,
+    each_tile,
+    even_depth,
+    multiply_panels,
+    pieces,
+    position,
+    share,
+)
 from .worklist import Blocks, Worklist
 
 SWEEP_ROWS = (
@@ -48,6 +59,7 @@ class Prefetching(NamedTuple):
     next_b_bytes: Index  # of the next item's B, by each tile
     c: bool  # each tile's part of C, as the tile starts
     b_ahead: Index  # a streamed B, so many bytes ahead, by the inner loop
+    next_block: bool = False  # of a prepacked B, by the inner loop
 
 
 class Schedule(NamedTuple):
@@ -144,12 +156,13 @@ class Task:
     def _tiles(self, a: Matrix, sums: Matrix, panel: Span, group: Span, start: Index, depth: Index) -> None:
         f, s = self.f, self.s
         last = start + depth >= s.k
-        for _, row, height in each_tile(f, s.rows, *panel):
+        for tile, row, height in each_tile(f, s.rows, *panel):
             for strip, column, size in each_tile(f, s.columns, *group):
                 width, c = self._width(column, size), sums.at(row, column)
                 self._prefetch(c, height, size)
                 b = self._b_strip(start, column, strip - group[0], size, width)
-                totals = self._multiply(a.at(row, 0), b, height, size, depth)
+                stream = self._next_block(b, tile - panel[0], panel, group, depth, last)
+                totals = self._multiply(a.at(row, 0), b, height, size, depth, stream)
                 finish = self.epilogue.at(row, column) if self.epilogue and self.in_registers else None
                 self._store(
                     totals, c, size, width if s.scratch.c_panel is None else size, start, finish, last
@@ -171,6 +184,17 @@ class Task:
             strips = Matrix.dense(self.b.address, self.dtype, s.prepacked * self.dtype.itemsize)
             return strips.at(start, column * s.k)
         return either((s.pack_b > 0) | (width < size), self._strip(index, size), self.b.at(start, column))
+
+    def _next_block(
+        self, b: Matrix, turn: Index, panel: Span, group: Span, depth: Index, last: Index
+    ) -> Stream | None:
+        """Weights come from far away, so each row of tiles fetches its share of the strip used next."""
+        s = self.s
+        if not s.prefetching.next_block:
+            return None
+        onwards = select(last, (group[1] - group[0] - 1) * s.k + depth, depth)
+        step_bytes = b.row_stride // maximum(panel[1] - panel[0], 2) + 1
+        return Stream(b.element(onwards, 0) + turn * depth * step_bytes, step_bytes)
 
     def _width(self, column: Index, size: int) -> Index:
         return minimum(size, self.s.n - column) if self.ragged else size
@@ -220,7 +244,9 @@ class Task:
             (start + offset).prefetch()
         self.next_b.set(start + s.prefetching.next_b_bytes)
 
-    def _multiply(self, a: Matrix, b: Matrix, height: int, size: int, depth: Index) -> Accumulators:
+    def _multiply(
+        self, a: Matrix, b: Matrix, height: int, size: int, depth: Index, stream: Stream | None
+    ) -> Accumulators:
         s, loads = self.s, pieces(size, self.s.width)
         if s.prepacked:  # a flat tile spans several strips
             loads = [
@@ -233,7 +259,7 @@ class Task:
         tall = height == s.rows[0].size or (isinstance(s.m, int) and s.m < 64) or (s.prepacked and height > 2)
         unroll = s.unroll if tall and size == s.columns[0].size else min(s.unroll, 2)
         return multiply_panels(
-            self.f, self.vectors, a, b, height, loads, depth, unroll, s.prefetching.b_ahead
+            self.f, self.vectors, a, b, height, loads, depth, unroll, s.prefetching.b_ahead, stream
         )
 
     def _store(
