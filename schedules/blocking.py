@@ -245,7 +245,7 @@ def _tiling(product: Product, vectors: Vectors, kc: int, reading: Reading) -> Ti
         return shapes.general(vectors, m, n, product.exact, product.b_fixed, flat)
     block = kc * n * product.dtype.itemsize
     close = reading is Reading.PACKED and block <= cpu.l2_bytes // 2
-    b_cycles = 0 if _fits_l1(block, cpu) else 1.8 if close else 2.2
+    b_cycles = 0 if _fits_l1(block, cpu) else shapes.L2_CYCLES if close else 2.2
     if product.exact and not is_tall(product):
         return shapes.fitted(vectors, m, n, kc, b_cycles)
     return shapes.any_height(vectors, m, n, kc, b_cycles, tall=product.exact)

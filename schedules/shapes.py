@@ -12,6 +12,7 @@ from .tile import Run
 
 LATENCY = 4  # cycles from one multiply-add to the next on the same sum
 PORTS = 2  # vector multiply-adds, and vector loads, that start in each cycle
+L2_CYCLES = 1.8  # for each vector that comes from L2
 MAX_HEIGHT = 12
 _DIVISIBLE = 27720  # by every height
 
@@ -59,7 +60,9 @@ def in_strips(vectors: Vectors, m: int, n: int, depth: int, m_fixed: bool, flat:
     across = ceil_div(columns[0].size, vectors.width)
     heights = [run.size for run in rows]
     if not flat:
-        best = min(heights, key=lambda height: _tile_cycles(vectors, height, across, depth, 0) / height)
+        best = min(
+            heights, key=lambda height: _tile_cycles(vectors, height, across, depth, L2_CYCLES) / height
+        )
         heights = heights[heights.index(best) :]
     return Tiling(_balanced(m, ceil_div(m, heights[0])) if m_fixed else ladder(m, heights, False), columns)
 
