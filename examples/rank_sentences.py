@@ -1,6 +1,6 @@
 """Embeds sentences with all-MiniLM-L6-v2 and ranks them against a question.
 
-It needs `pip install onnx huggingface_hub tokenizers`, and downloads 90 MB the first time.
+It needs `pip install onnx huggingface_hub "tokenizers<1"`, and downloads 90 MB the first time.
 """
 
 import numpy as np
