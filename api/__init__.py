@@ -13,9 +13,11 @@ from stratagemm.core.errors import (
     UnavailableError,
     UnusedLibraryWarning,
 )
+from stratagemm.core.packing import PackedWeights
 from stratagemm.core.target import Target
 from stratagemm.frontends import operators as _operators
 from stratagemm.frontends.dispatch import explain
+from stratagemm.frontends.grouped import grouped_matmul
 from stratagemm.frontends.jit import jit
 from stratagemm.frontends.onnx import from_onnx
 from stratagemm.frontends.operators import (
@@ -29,11 +31,14 @@ from stratagemm.frontends.operators import (
     dense,
     expand_dims,
     gelu,
+    integer_matmul,
     layer_norm,
     log_softmax,
     matmul,
+    requantize,
     reshape,
     rms_norm,
+    segment_matmul,
     softmax,
     squeeze,
     take,
@@ -41,6 +46,7 @@ from stratagemm.frontends.operators import (
     transpose,
 )
 from stratagemm.frontends.settings import get_num_threads, set_num_threads
+from stratagemm.frontends.weights import pack, pack_int4, quantize_int4
 from stratagemm.graph.ir import Graph
 from stratagemm.graph.value import Value
 from stratagemm.lowering.module import Module, compile
@@ -49,12 +55,57 @@ from stratagemm.strategy.table import register
 
 __version__ = "0.1.0"
 __all__ = [
-    "ArgumentError", "DTypeError", "Error", "Explanation", "Graph", "ModelError", "Module",
-    "OutOfMemoryError", "OutOfRangeError", "SelectionError", "ShapeError", "Target", "TargetError",
-    "UnavailableError", "UnusedLibraryWarning", "Value", "astype", "attention", "batch_matmul",
-    "broadcast_to", "clip", "compile", "concat", "cumsum", "dense", "expand_dims", "explain", "from_onnx",
-    "gelu", "get_num_threads", "jit", "layer_norm", "log_softmax", "matmul", "register", "reshape",
-    "rms_norm", "set_num_threads", "softmax", "squeeze", "take", "take_along_axis", "transpose",
+    "ArgumentError",
+    "DTypeError",
+    "Error",
+    "Explanation",
+    "Graph",
+    "ModelError",
+    "Module",
+    "OutOfMemoryError",
+    "OutOfRangeError",
+    "PackedWeights",
+    "SelectionError",
+    "ShapeError",
+    "Target",
+    "TargetError",
+    "UnavailableError",
+    "UnusedLibraryWarning",
+    "Value",
+    "astype",
+    "attention",
+    "batch_matmul",
+    "broadcast_to",
+    "clip",
+    "compile",
+    "concat",
+    "cumsum",
+    "dense",
+    "expand_dims",
+    "explain",
+    "from_onnx",
+    "gelu",
+    "get_num_threads",
+    "grouped_matmul",
+    "integer_matmul",
+    "jit",
+    "layer_norm",
+    "log_softmax",
+    "matmul",
+    "pack",
+    "pack_int4",
+    "quantize_int4",
+    "register",
+    "requantize",
+    "reshape",
+    "rms_norm",
+    "segment_matmul",
+    "set_num_threads",
+    "softmax",
+    "squeeze",
+    "take",
+    "take_along_axis",
+    "transpose",
 ]  # fmt: skip
 
 concatenate = concat

@@ -29,6 +29,10 @@ class Formula(NamedTuple):
         return sum(_CYCLES.get(step.op, 0.5) for step in self.steps) + len(self.inputs) / 2
 
     @property
+    def dtype(self) -> DType:
+        return self.steps[-1].dtype if self.steps else self.inputs[0]
+
+    @property
     def itemsize(self) -> int:
         """Of the widest type that it uses."""
         return max(dtype.itemsize for dtype in (*self.inputs, *(step.dtype for step in self.steps)))

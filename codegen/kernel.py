@@ -1,12 +1,14 @@
 """What a kernel is, and how the runtime calls one."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 from ..core.cpus import CPU
+from ..core.packing import Format
 from .builder import Function, Unit
-from .values import I64, PTR, WORD, Value
+from .values import I64, PTR, VOID, WORD, Index, Type, Value
 
 SYMBOL = "kernel"
 CACHE_LINE = 64
@@ -22,13 +24,34 @@ class Frame(NamedTuple):
     last: Value
     scratch: Value  # this thread's own, aligned to a cache line
 
-    def operand(self, index: int) -> Value:
+    def operand(self, index: Index) -> Value:
         place = self.places + index * 2 * WORD
         return self.buffers.word(place.word(0), PTR) + place.word(1)
 
 
-class Kernel(ABC):
-    """A frozen dataclass that fully describes some code, so that its repr is a cache key."""
+class Code(ABC):
+    """A frozen dataclass that fully describes a function, so that its repr is a cache key."""
+
+    @abstractmethod
+    def ir(self, cpu: CPU) -> str: ...
+
+
+class Subroutine(Code):
+    """One that kernels call through its address."""
+
+    PARAMETERS: ClassVar[tuple[Type, ...]]
+
+    @abstractmethod
+    def emit(self, f: Function) -> None: ...
+
+    def ir(self, cpu: CPU) -> str:
+        unit = Unit(cpu)
+        self.emit(unit.function(SYMBOL, VOID, self.PARAMETERS))
+        return str(unit)
+
+
+class Kernel(Code):
+    """One that the runtime calls, as a step."""
 
     @abstractmethod
     def summary(self) -> str:
@@ -60,5 +83,7 @@ class Launch:
     cycles: float  # an estimate for one core, which decides how many threads are worth waking
     scratch_bytes: int = 0
     calls_library: bool = False  # then it runs on the calling thread, and the library has the cores
-    may_fail: bool = False  # then it runs on one thread, and gives a status other than 0 if it does
-    prepacked: int = 0  # if not 0, the kernel's second operand is a constant packed in strips so wide
+    # Gives the error for a node's name and a status other than 0. A kernel that has one runs on one thread.
+    failure: Callable[[str, int], Exception] | None = None
+    prepacked: tuple[tuple[int, Format], ...] = ()  # the tensors that are constants, packed beforehand
+    subroutines: tuple[Subroutine, ...] = ()  # their addresses follow the arguments

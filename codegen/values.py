@@ -1,6 +1,6 @@
 """LLVM types and values. Values take Python's operators and mix with Python ints."""
 
-from typing import TYPE_CHECKING, NamedTuple, NoReturn, TypeAlias
+from typing import TYPE_CHECKING, NamedTuple, NoReturn, TypeAlias, TypeVar
 
 if TYPE_CHECKING:
     from .builder import Function
@@ -143,6 +143,10 @@ class Value:
             self.type, f'call {self.type} asm "", "=r,0"({self}) memory(none) willreturn'
         )
 
+    def pinned(self) -> "Value":
+        """The same x86 vector, computed just here. LLVM would regroup integer sums until they spill."""
+        return self.function.emit(self.type, f'call {self.type} asm sideeffect "", "=v,0"({self})')
+
     def prefetch(self) -> None:
         """Start fetching this address. It need not be valid."""
         self.function.do(f"call void @llvm.prefetch.p0({self}, i32 0, i32 3, i32 1)")
@@ -151,6 +155,11 @@ class Value:
 # A number known while code is built or only when it runs. One template serves both: arithmetic on
 # ints is plain Python, so it leaves no trace in the code.
 Index: TypeAlias = int | Value
+Size = TypeVar("Size", int, Index)  # an int if it is given ints
+
+
+def ceil_div(dividend: Size, divisor: Size) -> Size:
+    return (dividend + (divisor - 1)) // divisor
 
 
 def equal(left: Index, right: Index) -> Index:

@@ -9,15 +9,12 @@ from typing import NamedTuple
 from ..core.cpus import CPU
 from ..core.dtypes import DType, parts
 from .builder import Function
+from .conversions import convert, lane_type
+from .dot import Dot
+from .maths import fma
 from .values import BOOL, I32, VOID, Index, Type, Value
 
 GRANULE_BYTES = 16  # shuffles are cheap within pieces of this size, on every instruction set
-
-
-def lane_type(dtype: DType) -> Type:
-    """In memory. In registers a bool is one bit."""
-    bits = dtype.itemsize * 8 // parts(dtype)
-    return Type({32: "float", 64: "double"}[bits] if dtype.kind in "fc" else f"i{bits}")
 
 
 def power_of_two(at_least: int) -> int:
@@ -59,6 +56,7 @@ class Vectors(NamedTuple):
     cpu: CPU
     dtype: DType
     width: int
+    dot: Dot | None = None  # with one, each lane of a factor holds several steps of a sum
 
     @staticmethod
     def widest(cpu: CPU, dtype: DType) -> "Vectors":
@@ -83,11 +81,16 @@ class Vectors(NamedTuple):
     @property
     def spare_registers(self) -> int:
         """How many registers a multiply-add needs beyond its operands."""
+        if self.dot:
+            return self.dot.depth == 2 and self.dtype.kind == "i"
         if self.dtype.kind == "i":
             return 1 if self.dtype.itemsize == 4 else 3  # 64-bit products are made of 32-bit ones
         # Without fusing there is the product, and SSE overwrites one of its factors.
         unfused = 0 if self.cpu.fuses_multiply_add else 1 if "avx" in self.cpu.features else 2
         return unfused + self.parts - 1
+
+    def multiply_add(self, left: Value, right: Value, total: Value) -> Value:
+        return self.dot.multiply_add(left, right, total) if self.dot else fma(left, right, total)
 
     def pick(self, first: Value, elements: Sequence[int], second: Value | None = None) -> Value:
         """`shuffle` by elements."""
@@ -138,21 +141,7 @@ class Vectors(NamedTuple):
 
     def convert(self, raw: Value, stored: DType) -> Value:
         """As NumPy's `astype`, but floats saturate on their way to integers."""
-        if stored == self.dtype:
-            return raw
-        if self.dtype.kind == "b":
-            return raw.compare("ne", 0)
-        source, target = raw.type, lane_type(self.dtype).vector(raw.type.lanes)
-        if source.is_float and not target.is_float:
-            name = f"llvm.fpto{'s' if self.dtype.kind == 'i' else 'u'}i.sat.{target.mangled}.{source.mangled}"
-            return raw.function.call(target, name, raw)
-        if source.is_float:
-            instruction = "fpext" if target.bits > source.bits else "fptrunc"
-        elif target.is_float:
-            instruction = "sitofp" if stored.kind == "i" else "uitofp"
-        else:
-            instruction = "trunc" if target.bits < source.bits else "sext" if stored.kind == "i" else "zext"
-        converted = raw.cast(instruction, target)
+        converted = convert(raw, stored, self.dtype)
         if parts(stored) == self.parts:
             return converted
         return shuffle(converted, [lane for real in range(self.width) for lane in (real, self.width)])
@@ -172,8 +161,11 @@ class Vectors(NamedTuple):
             vector = combine(vector, self.pick(vector, [element ^ distance for element in range(self.width)]))
         return vector
 
-    def broadcast(self, address: Value, part: int) -> Value:
+    def broadcast(self, address: Value, part: int, stored: DType | None = None) -> Value:
         """One part of the element at an address, in every lane."""
+        if stored is not None and stored != self.dtype:
+            element = self._replace(width=1).load(address, stored, 1)
+            return shuffle(element, [part] * self.type.lanes)
         lane = lane_type(self.dtype)
         return splat((address + part * lane.bits // 8).load(lane), self.type.lanes)
 

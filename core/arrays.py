@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from . import dlpack
 from .dtypes import Array, DType
 from .errors import ArgumentError, OutOfMemoryError
 
@@ -20,7 +21,7 @@ def view(thing: Any, what: str) -> Array:
     if hasattr(thing, "resolve_neg") and thing.is_neg():
         raise ArgumentError(f"{what} is a lazily negated tensor. Call resolve_neg() on it first")
     try:
-        return np.from_dlpack(thing) if hasattr(thing, "__dlpack__") else np.asarray(thing)
+        return dlpack.to_numpy(thing) if hasattr(thing, "__dlpack__") else np.asarray(thing)
     except (TypeError, ValueError, RuntimeError, BufferError) as error:
         raise ArgumentError(f"{what} cannot be read as an array in this machine's memory: {error}") from None
 

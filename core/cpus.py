@@ -22,21 +22,24 @@ FEATURES: dict[str, dict[str, tuple[str, ...]]] = {
         "avx2": ("avx",),
         "fma": ("avx",),
         "f16c": ("avx",),
+        "avxvnni": ("avx2",),
         "avx512f": ("avx2", "fma", "f16c"),
         "avx512bw": ("avx512f",),
         "avx512dq": ("avx512f",),
         "avx512vl": ("avx512f",),
+        "avx512vnni": ("avx512bw",),
+        "avx512bf16": ("avx512bw",),
     },
-    "aarch64": {"neon": ()},
+    "aarch64": {"neon": (), "dotprod": ("neon",)},
 }
 BASELINE = {"x86_64": "sse2", "aarch64": "neon"}
 GENERIC = {"x86_64": "x86-64", "aarch64": "generic"}
 
 # Accepted in `-mattr` and of no effect on the kernels.
 OTHER_FEATURES = {
-    "x86_64": "sse sse4a popcnt lzcnt bmi bmi2 adx aes movbe cx16 fma4 avxvnni avx512cd avx512vnni "
-    "avx512bf16 avx512fp16 avx512vbmi avx512vbmi2 avx512ifma amx-tile amx-int8 amx-bf16",
-    "aarch64": "fp-armv8 crc crypto aes sha2 lse dotprod fullfp16 fp16fml i8mm bf16 sve sve2 sme "
+    "x86_64": "sse sse4a popcnt lzcnt bmi bmi2 adx aes movbe cx16 fma4 avx512cd "
+    "avx512fp16 avx512vbmi avx512vbmi2 avx512ifma amx-tile amx-int8 amx-bf16",
+    "aarch64": "fp-armv8 crc crypto aes sha2 lse fullfp16 fp16fml i8mm bf16 sve sve2 sme "
     "v8a v8.1a v8.2a v8.3a v8.4a v8.5a v8.6a v9a",
 }
 
@@ -46,24 +49,29 @@ _FAMILIES = (
     ("x86_64", "sse4.2", "x86-64-v2 nehalem corei7 westmere silvermont goldmont tremont"),
     ("x86_64", "avx", "sandybridge corei7-avx"),
     ("x86_64", "avx f16c", "ivybridge core-avx-i"),
+    ("x86_64", "avx2 fma f16c", "x86-64-v3 haswell core-avx2 broadwell skylake znver1 znver2 znver3"),
     (
         "x86_64",
-        "avx2 fma f16c",
-        "x86-64-v3 haswell core-avx2 broadwell skylake alderlake raptorlake meteorlake arrowlake "
-        "lunarlake pantherlake sierraforest znver1 znver2 znver3",
+        "avxvnni fma f16c",
+        "alderlake raptorlake meteorlake arrowlake lunarlake pantherlake sierraforest",
+    ),
+    ("x86_64", "avx512bw avx512dq avx512vl", "x86-64-v4 skylake-avx512 skx cannonlake"),
+    (
+        "x86_64",
+        "avx512vnni avx512dq avx512vl",
+        "cascadelake icelake-client icelake-server tigerlake rocketlake",
     ),
     (
         "x86_64",
-        "avx512bw avx512dq avx512vl",
-        "x86-64-v4 skylake-avx512 skx cascadelake cooperlake cannonlake icelake-client icelake-server "
-        "tigerlake rocketlake sapphirerapids emeraldrapids graniterapids znver4 znver5",
+        "avx512vnni avx512bf16 avx512dq avx512vl",
+        "cooperlake sapphirerapids emeraldrapids graniterapids znver4 znver5",
     ),
+    ("aarch64", "neon", "generic cortex-a53 cortex-a57 cortex-a72 cortex-a73"),
     (
         "aarch64",
-        "neon",
-        "generic cortex-a53 cortex-a55 cortex-a57 cortex-a72 cortex-a73 cortex-a75 cortex-a76 cortex-a77 "
-        "cortex-a78 cortex-a710 cortex-x1 cortex-x2 neoverse-n1 neoverse-n2 neoverse-v1 neoverse-v2 "
-        "ampere1 grace apple-m1 apple-m2 apple-m3 apple-m4",
+        "dotprod",
+        "cortex-a55 cortex-a75 cortex-a76 cortex-a77 cortex-a78 cortex-a710 cortex-x1 cortex-x2 neoverse-n1 "
+        "neoverse-n2 neoverse-v1 neoverse-v2 ampere1 grace apple-m1 apple-m2 apple-m3 apple-m4",
     ),
 )
 MODELS = {
@@ -152,6 +160,8 @@ def host() -> CPU:
     if architecture not in FEATURES:
         raise UnavailableError(f"stratagemm runs on {' and '.join(FEATURES)}; this machine is {triple}")
     present = [name for name in FEATURES[architecture] if _host_features().get(name)]
+    if architecture == "aarch64":  # LLVM lists few of their features, and on macOS none
+        present += MODELS[architecture].get(llvm.get_host_cpu_name(), [])
     features = _with_prerequisites(architecture, [BASELINE[architecture], *present])
     cpu = CPU(triple, llvm.get_host_cpu_name(), features)
     return replace(cpu, l1_bytes=_cache_bytes(0) or cpu.l1_bytes, l2_bytes=_cache_bytes(2) or cpu.l2_bytes)

@@ -1,5 +1,6 @@
 """What every operator does with its arguments: add a node, run at once, or explain."""
 
+import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -8,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from ..core.errors import ArgumentError
+from ..core.packing import PackedWeights
 from ..core.target import Target, TargetLike
 from ..graph import pointwise
 from ..graph.ir import Graph
@@ -43,14 +45,14 @@ def call(
     passed[0] &= operands[0] is not None and not all(passed)  # something must be a tensor
     graph = next((operand.graph for operand in operands if type(operand) is Value), None)
     if graph is not None:
-        if out is not None or target != DEFAULT_TARGET:
-            raise ArgumentError(
-                "out= and target= are for arrays. For a graph, give them to the module and to compile"
-            )
+        refuse_running_options(out, target)
         return op(
             *(x if as_it_is else graph.lift(x) for x, as_it_is in zip(operands, passed, strict=True)),
             *options,
         )
+    weights = operands[1] if len(operands) > 1 and type(operands[1]) is PackedWeights else None
+    if weights:
+        passed[1] = True
     arguments = [
         *(x if as_it_is else eager.ARRAY for x, as_it_is in zip(operands, passed, strict=True)),
         *options,
@@ -58,7 +60,15 @@ def call(
     given = [x for x, as_it_is in zip(operands, passed, strict=True) if not as_it_is]
     if isinstance(target, Asking):
         return eager.explain(op, target.target, arguments, given, out)
-    return eager.entry(op, target, *map(keyed, arguments))(*given, out=out)
+    entry = functools.partial(eager.entry_with, weights) if weights else eager.entry
+    return entry(op, target, *map(keyed, arguments))(*given, out=out)
+
+
+def refuse_running_options(out: Any, target: Any) -> None:
+    if out is not None or target != DEFAULT_TARGET:
+        raise ArgumentError(
+            "out= and target= are for arrays. For a graph, give them to the module and to compile"
+        )
 
 
 def explain(

@@ -7,15 +7,18 @@ from typing import Any
 from ..core import arrays
 from ..core.dtypes import Array
 from ..core.errors import UnavailableError
+from ..core.packing import PackedWeights
 from ..core.target import Target, TargetLike
 from ..graph.ir import Graph
 from ..graph.value import Value
 from ..lowering import explaining
 from ..lowering.linker import Linker
+from ..lowering.lists import Runner
 from ..lowering.module import bind_sizes
 from ..lowering.planner import Known, Planner, Situation
 from ..runtime.dispatcher import Dispatcher
 from ..runtime.program import Program
+from ..schedules.problem import Kind
 from ..strategy.explanation import Explanation
 from .keys import unkeyed
 
@@ -41,11 +44,30 @@ def entry(op: Op, target: TargetLike, *arguments: Any) -> Callable[..., Any]:
         return _new_entry(op, target, *arguments)
 
 
+def entry_with(weights: PackedWeights, op: Op, target: TargetLike, *arguments: Any) -> Callable[..., Any]:
+    """For arguments that include packed weights. They keep the function, so that it does not keep them."""
+    key = op, target if isinstance(target, str) else Target.parse(target), *arguments
+    if key not in weights.kept:
+        weights.kept[key] = _new_entry(op, target, *arguments)
+    function: Callable[..., Any] = weights.kept[key]
+    return function
+
+
 def _new_entry(op: Op, target: TargetLike, *arguments: Any) -> Callable[..., Any]:
     return OpDispatcher(op, Target.parse(target), [unkeyed(item) for item in arguments]).new_entry()
 
 
 _entry = functools.lru_cache(maxsize=1024, typed=True)(_new_entry)
+
+
+def runner(op: str, kinds: tuple[Kind, ...], target: TargetLike) -> Runner:
+    """For lists of arrays."""
+    return _runner(op, kinds, target if isinstance(target, str) else Target.parse(target))
+
+
+@functools.lru_cache(maxsize=256)
+def _runner(op: str, kinds: tuple[Kind, ...], target: TargetLike) -> Runner:
+    return Runner(op, kinds, _linker(Target.parse(target)))
 
 
 def explain(
@@ -72,9 +94,9 @@ class OpDispatcher(Dispatcher):
 
     def build(self, inputs: Sequence[Array], outputs: Sequence[Array] | None, hot: bool) -> Program:
         planner = self.check(inputs, outputs)
-        explaining.open_libraries(planner)
+        explaining.open_libraries(self._target)
         plan, program = self._linker.link(planner, _situation(inputs, outputs), hot)
-        explaining.warn_of_unused_libraries(planner, plan, stacklevel=4, whole_graph=False)
+        explaining.warn_of_unused_libraries(self._target, plan, stacklevel=4, whole_graph=False)
         return program
 
 
@@ -95,7 +117,11 @@ def _planner(
     operands = (
         graph.input(name, x.shape, x.dtype) for name, x in zip(_names(len(inputs)), inputs, strict=True)
     )
-    graph.output("result", op(*(next(operands) if argument is ARRAY else argument for argument in arguments)))
+    given = (
+        next(operands) if item is ARRAY else graph.constant(item) if type(item) is PackedWeights else item
+        for item in arguments
+    )
+    graph.output("result", op(*given))
     planner = Planner(graph, target)
     bind_sizes(planner, inputs, outputs)
     return planner

@@ -9,6 +9,7 @@ import numpy as np
 
 from ..core import arrays
 from ..core.errors import ArgumentError
+from ..core.packing import PackedWeights
 from ..core.target import Target, TargetLike
 from ..graph.ir import Graph
 from ..graph.value import Value
@@ -19,7 +20,20 @@ from ..strategy.explanation import Explanation
 from .keys import key_of
 
 MOST_MODULES = 256
-_STATIC = (bool, int, float, complex, str, type(None), tuple, type, np.dtype, np.integer, np.bool_)
+_STATIC = (
+    bool,
+    int,
+    float,
+    complex,
+    str,
+    type(None),
+    tuple,
+    type,
+    np.dtype,
+    np.integer,
+    np.bool_,
+    PackedWeights,
+)
 # Each with what turns its result into the function's kind of result.
 Modules = dict[Hashable, tuple[Module, Callable[[Any], Any]]]
 

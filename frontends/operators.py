@@ -11,7 +11,7 @@ from ..core import arrays
 from ..core.errors import ArgumentError
 from ..core.target import TargetLike
 from ..graph import attention as attending
-from ..graph import indexing, layout, lines, pointwise, products, reference
+from ..graph import groups, indexing, integers, layout, lines, pointwise, products, reference
 from ..graph.ir import Graph
 from ..graph.value import Value
 from . import eager
@@ -53,6 +53,50 @@ def dense(
 ) -> Any:
     """`x @ w.T`, with `w` as [units, depth]."""
     return call(products.dense, (x, _needed(w)), (out_dtype,), out, target)
+
+
+def segment_matmul(
+    x: Any,
+    w: Any,
+    offsets: Any,
+    *,
+    out_dtype: DTypeLike | None = None,
+    out: Any = None,
+    target: TargetLike = LLVM,
+) -> Any:
+    """Rows `offsets[i]:offsets[i + 1]` of `x[rows, k]` times `w[i]` of `w[groups, k, n]`. Other rows give zeros."""
+    return call(groups.segment_matmul, (x, _needed(w), _needed(offsets)), (out_dtype,), out, target)
+
+
+def integer_matmul(
+    a: Any,
+    b: Any,
+    a_zero_point: Any = None,
+    b_zero_point: Any = None,
+    *,
+    out: Any = None,
+    target: TargetLike = LLVM,
+) -> Any:
+    """`(a - a_zero_point) @ (b - b_zero_point)` for int8 or uint8 operands, exactly, in int32.
+
+    A zero point is one number, or one for each row of `a` as [m, 1], or for each column of `b` as [n].
+    """
+    return call(integers.integer_matmul, (a, _needed(b), a_zero_point, b_zero_point), (), out, target)
+
+
+def requantize(
+    x: Any,
+    scale: Any,
+    zero_point: Any = 0,
+    dtype: DTypeLike = "int8",
+    *,
+    out: Any = None,
+    target: TargetLike = LLVM,
+) -> Any:
+    """`x * scale + zero_point`, rounded once with ties to even, and clipped to the range of `dtype`."""
+    return call(
+        integers.requantize, (x, _needed(scale), _needed(zero_point)), (dtype,), out, target, weak=True
+    )
 
 
 def attention(

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from ..core.dtypes import promoted, widened
 from ..core.errors import ArgumentError, DTypeError, ShapeError
 from ..core.sizes import Shape, show
 from ..core.symbols import Size
@@ -19,10 +20,11 @@ from .value import Value
 
 def attention(q: Value, k: Value, v: Value, mask: Value | None, causal: bool, scale: float | None) -> Value:
     what = f"attention of {show(q.shape)}, {show(k.shape)} and {show(v.shape)}"
-    dtype = np.result_type(q.dtype, k.dtype, v.dtype)
-    if dtype.kind != "f" or (mask is not None and mask.dtype.kind not in "bf"):
+    stored = promoted(q.dtype, k.dtype, v.dtype)
+    dtype = widened(stored)
+    if dtype.kind != "f" or (mask is not None and widened(mask.dtype).kind not in "bf"):
         got = dtype if dtype.kind != "f" or mask is None else f"a mask of {mask.dtype}"
-        raise DTypeError(f"{what}: it takes float32 or float64, and a mask of bool or float; got {got}")
+        raise DTypeError(f"{what}: it takes floats, and a mask of bool or float; got {got}")
     if min(q.ndim, k.ndim, v.ndim) < 2:
         raise ShapeError(f"{what}: each needs at least the axes [length, depth]")
     depth = q.graph.same(q.shape[-1], k.shape[-1], what, "the depths of q and k must be equal")
@@ -31,9 +33,10 @@ def attention(q: Value, k: Value, v: Value, mask: Value | None, causal: bool, sc
     if not (scale is None or isinstance(scale, int | float | np.floating)) or causal not in (False, True):
         raise ArgumentError(f"{what}: scale must be a number and causal a bool, got {scale!r} and {causal!r}")
     masks = [] if mask is None else [mask if mask.dtype == bool else pointwise.cast(mask, dtype)]
-    q, k, v = (pointwise.cast(value, dtype) for value in (q, k, v))
+    q, k, v = (pointwise.cast(pointwise.widen(value), dtype) for value in (q, k, v))
     factor = 1 / math.sqrt(depth) if scale is None else float(scale)
-    return node(q, k, v, masks, scale=factor, causal=bool(causal), hidden=-math.inf, blanks="empty")
+    result = node(q, k, v, masks, scale=factor, causal=bool(causal), hidden=-math.inf, blanks="empty")
+    return pointwise.narrow(result, stored)
 
 
 def node(q: Value, k: Value, v: Value, masks: Sequence[Value], **attributes: Any) -> Value:

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from ..core.dtypes import promoted
 from ..core.errors import ArgumentError, DTypeError, ShapeError
 from ..core.sizes import as_shape, show
 from ..core.symbols import Size, Symbol, greatest, least, quotient, surely_at_least
@@ -128,7 +129,7 @@ def take_along_axis(x: Value, indices: Value, axis: int = -1) -> Value:
 
 def concat(pieces: Sequence[Value], axis: int = 0) -> Value:
     first, what = pieces[0], f"concat of {', '.join(show(piece.shape) for piece in pieces[:8])}"
-    axis, dtype = layout.as_axis(axis, first.ndim, what), np.result_type(*{piece.dtype for piece in pieces})
+    axis, dtype = layout.as_axis(axis, first.ndim, what), promoted(*{piece.dtype for piece in pieces})
     shape: list[Any] = list(first.shape)
     for piece in pieces[1:]:
         if piece.ndim != first.ndim:

@@ -10,6 +10,7 @@ from numpy.typing import DTypeLike
 from ..core import arrays
 from ..core.dtypes import Array, DType, as_dtype
 from ..core.errors import ArgumentError, ShapeError, unknown
+from ..core.packing import PackedWeights
 from ..core.sizes import Shape, as_shape, show
 from ..core.symbols import Size, Symbol, evaluate, greatest, quotient, surely_at_least
 from .value import VIEWS, Value
@@ -64,6 +65,10 @@ class Graph:
 
     def constant(self, array: Any) -> Value:
         """Adds a copy of an array, so that later changes to it do not reach the graph."""
+        if isinstance(array, PackedWeights):  # they never change
+            return self.add(
+                "constant", (), array.shape, array.value_dtype, load=array.__array__, packed=array
+            )
         given = arrays.view(array, "a constant")
         data = arrays.copy(given, as_dtype(given.dtype, "a constant"))
         data.flags.writeable = False

@@ -1,6 +1,8 @@
 """Ops that work along one axis: reductions, running sums, softmax and the norms."""
 
-from typing import Any
+import functools
+from collections.abc import Callable
+from typing import Any, Concatenate, ParamSpec
 
 import numpy as np
 
@@ -11,7 +13,20 @@ from .value import Value
 
 OPS = frozenset({"reduce", "cumsum", "softmax", "layer_norm", "rms_norm"})
 
+Options = ParamSpec("Options")
 
+
+def _via_float32(
+    op: Callable[Concatenate[Value, Options], Value],
+) -> Callable[Concatenate[Value, Options], Value]:
+    @functools.wraps(op)
+    def widening(x: Value, /, *positional: Options.args, **named: Options.kwargs) -> Value:
+        return pointwise.narrow(op(pointwise.widen(x), *positional, **named), x.dtype)
+
+    return widening
+
+
+@_via_float32
 def reduce(x: Value, kind: str, axis: Any = None, keepdims: bool = False) -> Value:
     """`kind` is sum, mean, prod, max or min. The max of nothing is the lowest number, and so on."""
     axes = sorted(range(x.ndim) if axis is None else layout.as_axes(axis, x.ndim, kind))
@@ -30,15 +45,18 @@ def reduce(x: Value, kind: str, axis: Any = None, keepdims: bool = False) -> Val
     return x if keepdims else layout.squeeze(x, list(range(len(kept))) if axis is None else axis)
 
 
+@_via_float32
 def cumsum(x: Value, axis: int | None = None) -> Value:
     return _along("cumsum", _widened(x.reshape(-1) if axis is None else x), 0 if axis is None else axis)
 
 
+@_via_float32
 def softmax(x: Value, axis: int = -1, blanks: str = "nan") -> Value:
     """`blanks` says which lines give zeros in place of NaN: "nan" none, "empty" those all -inf, "any" all."""
     return _along("softmax", _real("softmax", x), axis, blanks=blanks)
 
 
+@_via_float32
 def log_softmax(x: Value, axis: int = -1) -> Value:
     x = _real("log_softmax", x)
     shifted = x - reduce(x, "max", axis, keepdims=True)
@@ -55,15 +73,15 @@ def layer_norm(x: Value, weight: Value | None = None, bias: Value | None = None,
 
 
 def rms_norm(x: Value, weight: Value | None = None, eps: float | None = None) -> Value:
-    x = _real("rms_norm", x)
-    return normalize("rms_norm", x, weight, None, float(np.finfo(x.dtype).eps) if eps is None else eps)
+    default = float(np.finfo(_real("rms_norm", pointwise.widen(x)).dtype).eps)
+    return normalize("rms_norm", x, weight, None, default if eps is None else eps)
 
 
 def normalize(op: str, x: Value, weight: Value | None, bias: Value | None, eps: float) -> Value:
     """`layer_norm` or `rms_norm`, over the last axis."""
     if not isinstance(eps, int | float | np.floating) or not eps >= 0:
         raise ArgumentError(f"{op}: eps must be a number from 0 up, got {eps!r}")
-    result = _along(op, _real(op, x), -1, eps=float(eps))
+    result = pointwise.narrow(_along(op, _real(op, pointwise.widen(x)), -1, eps=float(eps)), x.dtype)
     for name, factor in (("weight", weight), ("bias", bias)):
         if factor is not None:
             layout.check_broadcasts(

@@ -1,4 +1,8 @@
-"""Pointwise ops, under NumPy's names and with its broadcasting and promotion."""
+"""Pointwise ops, under NumPy's names and with its broadcasting and promotion.
+
+An op on 16-bit floats is the float32 one between *implied* casts. Where one op's result goes straight into
+another, the two implied casts cancel, so a fused chain rounds once.
+"""
 
 import contextlib
 import math
@@ -7,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import DTypeLike
 
-from ..core.dtypes import DType, as_dtype
+from ..core.dtypes import FLOAT32, FLOAT64, HALVES, DType, as_dtype, limits, promoted, widened
 from ..core.errors import ArgumentError, DTypeError
 from ..core.sizes import show
 from ..core.symbols import Symbol
@@ -43,6 +47,10 @@ SIGNATURES = {
 }
 OPS = frozenset({*SIGNATURES, "cast"})
 _MOST_MULTIPLIES = 4
+# Like comparisons, these jump, so they must see their operands as they would be stored.
+_JUMPING = frozenset(
+    ["floor_divide", "truncate_divide", "remainder", "fmod", "sign", "floor", "ceil", "rint"]
+)
 
 
 def apply(op: str, *operands: Any) -> Value:
@@ -57,20 +65,47 @@ def apply(op: str, *operands: Any) -> Value:
     given = [operand if is_number(operand) else graph.lift(operand) for operand in operands[len(condition) :]]
     if signature.gives_bool and len(given) == 2 and (exact := _integer_comparison(op, *given)) is not None:
         return exact
-    dtype = np.result_type(*(0 if _is_size(item) else getattr(item, "dtype", item) for item in given))
-    if dtype.kind in "biu" and "i" not in signature.kinds:
-        dtype = np.dtype(np.float64) if op == "divide" else np.promote_types(dtype, np.float32)
+    stored = promoted(*(0 if _is_size(item) else getattr(item, "dtype", item) for item in given))
+    if widened(stored).kind in "biu" and "i" not in signature.kinds:
+        stored = FLOAT64 if op == "divide" else promoted(stored, FLOAT32)
+    dtype, jumps = widened(stored), signature.gives_bool or op in _JUMPING
     if dtype.kind not in signature.kinds:
         raise DTypeError(f"{op} does not take {dtype}")
     values = [
         *condition,
-        *(cast(item, dtype) if isinstance(item, Value) else number(graph, item, dtype) for item in given),
+        *(
+            cast(item if jumps else widen(item), dtype)
+            if isinstance(item, Value)
+            else cast(number(graph, item, stored if jumps else dtype), dtype)
+            for item in given
+        ),
     ]
     shapes = [value.shape for value in values]
     shape = layout.broadcast_shape(graph, shapes, f"{op} of {' and '.join(map(show, shapes))}")
     if op == "power" and shape == values[0].shape and (simpler := _simple_power(*values)) is not None:
-        return simpler
-    return graph.add(op, tuple(values), shape, np.dtype(bool) if signature.gives_bool else dtype)
+        return narrow(simpler, stored)
+    if signature.gives_bool:
+        return graph.add(op, tuple(values), shape, np.dtype(bool))
+    return narrow(graph.add(op, tuple(values), shape, dtype), stored)
+
+
+def widen(x: Value) -> Value:
+    """In the type that its arithmetic is done in."""
+    return x.operands[0] if x.attributes.get("implied") else cast(x, widened(x.dtype))
+
+
+def narrow(x: Value, dtype: DType) -> Value:
+    """The result of arithmetic on operands of this dtype."""
+    if dtype not in HALVES or x.dtype != FLOAT32:
+        return x
+    return x.graph.add("cast", (x,), x.shape, dtype, implied=True)
+
+
+def saturate(x: Value, dtype: DType) -> Value:
+    """To an integer type: rounds once, with ties to even, and clips to its range."""
+    if widened(x.dtype).kind == "f":
+        return cast(apply("rint", cast(x, widened(x.dtype))), dtype)
+    return cast(clip(x, *limits(dtype)), dtype)
 
 
 def _integer_comparison(op: str, x: Any, y: Any) -> Value | None:
@@ -83,7 +118,7 @@ def _integer_comparison(op: str, x: Any, y: Any) -> Value | None:
         is_number(x)
         or is_number(y)
         or {x.dtype.kind, y.dtype.kind} != {"i", "u"}
-        or np.result_type(x.dtype, y.dtype).kind != "f"
+        or promoted(x.dtype, y.dtype).kind != "f"
     ):
         return None
     negative = (x if x.dtype.kind == "i" else y) < 0
@@ -103,6 +138,8 @@ def cast(x: Value, dtype: DTypeLike) -> Value:
     wanted = as_dtype(dtype, "astype")
     if x.dtype.kind == "c" and wanted.kind != "c":
         raise DTypeError(f"a cast from {x.dtype} to {wanted} would lose the imaginary part")
+    if x.attributes.get("implied") and wanted == x.dtype:  # the user asks for this rounding
+        (x,) = x.operands
     return x if wanted == x.dtype else x.graph.add("cast", (x,), x.shape, wanted)
 
 
@@ -135,6 +172,13 @@ def scalar(x: Value) -> Any:
     return (
         x.attributes["load"]().item() if x.op == "constant" and all(size == 1 for size in x.shape) else None
     )
+
+
+def is_all(x: Value, number: object) -> bool:
+    """Whether it is a constant, broadcast or not, whose every element is this number."""
+    while x.op == "broadcast":
+        x = x.operands[0]
+    return x.op == "constant" and bool((x.attributes["load"]() == number).all())
 
 
 def _is_size(operand: Any) -> bool:

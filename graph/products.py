@@ -1,14 +1,31 @@
 """Products. All are `batch_matmul` nodes, which multiply the last two axes and broadcast the others."""
 
+import math
+
 import numpy as np
 from numpy.typing import DTypeLike
 
-from ..core.dtypes import COMPUTED, DType, as_dtype, listed
+from ..core.dtypes import (
+    BYTES,
+    COMPUTED,
+    FLOAT32,
+    FLOAT64,
+    HALVES,
+    INT32,
+    INT64,
+    DType,
+    as_dtype,
+    limits,
+    promoted,
+    widened,
+)
 from ..core.errors import ArgumentError, DTypeError, ShapeError
 from ..core.sizes import Shape, as_shape, show
 from ..core.symbols import Size
-from . import layout
+from . import layout, pointwise
 from .value import Value
+
+OPS = frozenset({"batch_matmul", "grouped_matmul", "segment_matmul"})
 
 
 def batch_matmul(
@@ -36,6 +53,10 @@ def matmul(a: Value, b: Value, out_dtype: DTypeLike | None = None) -> Value:
 def dense(x: Value, w: Value, out_dtype: DTypeLike | None = None) -> Value:
     if w.ndim != 2:
         raise ShapeError(f"dense needs weights of rank 2, as [units, depth], got {show(w.shape)}")
+    if "packed" in w.attributes:
+        raise ArgumentError(
+            "packed weights are [depth, units], and dense takes the transpose. Use matmul(x, pack(w.T))"
+        )
     return _product("dense", x, w, False, True, out_dtype)
 
 
@@ -45,7 +66,7 @@ def matrices(shape: Shape, transposed: bool) -> tuple[Shape, Size, Size]:
     return (tuple(batch), columns, rows) if transposed else (tuple(batch), rows, columns)
 
 
-def describe_product(a: Value, b: Value, transpose_a: bool, transpose_b: bool) -> str:
+def describe_product(a: Value, b: Value, transpose_a: bool = False, transpose_b: bool = False) -> str:
     return f"{show(a.shape)}{'^T' * transpose_a} x {show(b.shape)}{'^T' * transpose_b}"
 
 
@@ -59,7 +80,8 @@ def _product(
     b_batch, b_rows, n = matrices(b.shape if b.ndim > 1 else (*b.shape, 1), transpose_b)
     a.graph.same(k, b_rows, what, "the summed sizes must be equal")
     shape = as_shape((*layout.broadcast_shape(a.graph, (a_batch, b_batch), what, "batch sizes"), m, n), what)
-    dtype = _result_dtype(what, a.dtype, b.dtype, out_dtype)
+    dtype = result_dtype(what, a.dtype, weight_dtype(b), out_dtype)
+    sums = summed_in(a.dtype, b.dtype, dtype, k)
 
     # A vector becomes a matrix of one row or column, and loses that axis again in the result.
     operands = (
@@ -67,18 +89,56 @@ def _product(
         b if b.ndim > 1 else layout.view(b, (0, None)),
     )
     result = a.graph.add(
-        "batch_matmul", operands, shape, dtype, transpose_a=transpose_a, transpose_b=transpose_b
+        "batch_matmul", operands, shape, sums, transpose_a=transpose_a, transpose_b=transpose_b
     )
+    result = stored(result, dtype, asked=out_dtype is not None)
     added = {result.ndim - 2: a.ndim == 1, result.ndim - 1: b.ndim == 1}
     kept = [axis for axis in range(result.ndim) if not added.get(axis)]
     return result if len(kept) == result.ndim else layout.view(result, kept)
 
 
-def _result_dtype(what: str, a: DType, b: DType, out_dtype: DTypeLike | None) -> DType:
-    dtype = np.promote_types(a, b) if out_dtype is None else as_dtype(out_dtype, f"{what}: out_dtype")
-    if dtype not in COMPUTED:
-        raise DTypeError(f"{what}: the result would be {dtype}. Set out_dtype to one of {listed(COMPUTED)}")
+def weight_dtype(b: Value) -> DType | None:
+    """None for quantised weights, which leave the choice of float to the other operand."""
+    packed = b.attributes.get("packed")
+    return None if packed and packed.scaling else b.dtype
+
+
+def result_dtype(what: str, a: DType, b: DType | None, out_dtype: DTypeLike | None) -> DType:
+    b = (a if a in HALVES else FLOAT32) if b is None else b
+    dtype = promoted(a, b) if out_dtype is None else as_dtype(out_dtype, f"{what}: out_dtype")
     for operand in (a, b):
-        if not np.can_cast(operand, dtype, "same_kind"):
+        if not np.can_cast(widened(operand), INT64 if _saturates(dtype) else widened(dtype), "same_kind"):
             raise DTypeError(f"{what}: a {operand} operand cannot give a {dtype} result without losing data")
     return dtype
+
+
+def _saturates(dtype: DType) -> bool:
+    return widened(dtype).kind in "iu" and dtype.itemsize < 4
+
+
+def exact_depth(a: DType, b: DType) -> int:
+    """The longest sum of their products that int32 is sure to hold, if both are of 8 bits or fewer."""
+    if widened(a) not in BYTES or widened(b) not in BYTES:
+        return -1
+    return (2**31 - 1) // math.prod(max(map(abs, limits(dtype))) for dtype in (a, b))
+
+
+def summed_in(a: DType, b: DType, result: DType, k: Size) -> DType:
+    """Bytes are summed exactly, whatever the result is stored as."""
+    depth = exact_depth(a, b)
+    if result == INT32 or (isinstance(k, int) and k <= depth):
+        return INT32
+    if widened(result).kind not in "fc":
+        return INT64
+    if depth > 0 and result.kind != "c":
+        return FLOAT64
+    return result if result in COMPUTED else FLOAT64 if FLOAT64 in (a, b) else FLOAT32
+
+
+def stored(x: Value, dtype: DType, asked: bool) -> Value:
+    """A short integer type saturates if the user asked for it, and wraps, as in NumPy, if promotion gave it."""
+    if x.dtype == dtype:
+        return x
+    if widened(dtype).kind in "iu" and (x.dtype.kind == "f" or (asked and _saturates(dtype))):
+        return pointwise.saturate(x, dtype)
+    return pointwise.narrow(x, dtype) if dtype in HALVES and x.dtype == FLOAT32 else x.astype(dtype)

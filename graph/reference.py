@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from ..core.dtypes import Array, DType
-from ..core.errors import OutOfRangeError
+from ..core.dtypes import Array, DType, limits, widened
+from ..core.errors import ArgumentError, OutOfRangeError
 from ..core.sizes import resolve
 from ..core.symbols import evaluate
 from .ir import Graph
@@ -72,12 +72,17 @@ def run(graph: Graph, *inputs: Array) -> list[Array]:
 def compute(node: Value, operands: Sequence[Array], sizes: Mapping[Any, int]) -> Array:
     if node.op in VIEWS:
         return rearrange(node, operands[0], sizes)
-    wide = [x.astype(np.promote_types(x.dtype, float)) if x.dtype.kind in "fc" else x for x in operands]
     with np.errstate(all="ignore"):
+        wide = [x.astype(_wide(x.dtype), copy=False) for x in operands]
         result = _compute(node, wide, resolve(node.shape, sizes), sizes)
         if any(x.dtype == object for x in operands):
             return np.array(result, object)
         return np.asarray(result).astype(node.dtype, copy=False)
+
+
+def _wide(dtype: DType) -> DType:
+    dtype = widened(dtype)
+    return np.promote_types(dtype, float) if dtype.kind in "fc" else dtype
 
 
 def rearrange(node: Value, x: Array, sizes: Mapping[Any, int]) -> Array:
@@ -109,9 +114,11 @@ def _compute(node: Value, operands: list[Array], shape: tuple[int, ...], sizes: 
             return _gather(node, x, operands[1:], **settings)
         case "cast":
             return _cast(x, node.dtype)
-        case "batch_matmul":
+        case "batch_matmul" | "grouped_matmul":
             a, b = (y.astype(np.promote_types(y.dtype, node.dtype)) for y in operands)
-            return (a.mT if settings["transpose_a"] else a) @ (b.mT if settings["transpose_b"] else b)
+            return (a.mT if settings.get("transpose_a") else a) @ (b.mT if settings.get("transpose_b") else b)
+        case "segment_matmul":
+            return _segments(node, *operands)
         case "reduce":
             return _reduce(x, **settings)
         case "cumsum":
@@ -128,11 +135,21 @@ def _compute(node: Value, operands: list[Array], shape: tuple[int, ...], sizes: 
 
 def _cast(x: Array, dtype: DType) -> Any:
     """Floats saturate on their way to integers, and NaN becomes 0."""
-    if x.dtype.kind != "f" or dtype.kind not in "iu":
+    if x.dtype.kind != "f" or widened(dtype).kind not in "iu":
         return x
-    limits = np.iinfo(dtype)
-    inside = np.where((x > limits.min) & (x < limits.max), x, 0).astype(dtype)
-    return np.where(x >= limits.max, limits.max, np.where(x <= limits.min, limits.min, inside))
+    low, high = limits(dtype)
+    inside = np.where((x > low) & (x < high), x, 0).astype(widened(dtype))
+    return np.where(x >= high, high, np.where(x <= low, low, inside))
+
+
+def _segments(node: Value, x: Array, w: Array, offsets: Array) -> Array:
+    bounds = [0, *offsets.tolist(), len(x)]
+    if bounds != sorted(bounds):
+        raise ArgumentError(f"{node.graph.names()[node]!r}: offsets must rise from 0 up to the {len(x)} rows")
+    result = np.zeros((len(x), w.shape[2]), np.promote_types(x.dtype, node.dtype))
+    for weights, start, end in zip(w, bounds[1:], bounds[2:], strict=False):
+        result[start:end] = x[start:end].astype(result.dtype) @ weights
+    return result
 
 
 def _gather(node: Value, x: Array, indices: list[Array], axis: int, aligned: bool) -> Any:

@@ -4,7 +4,9 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ..core.dtypes import Array, DType
+from ..core.dtypes import Array
+from ..core.packing import Format, PackedWeights, Parts, pack
+from ..core.sizes import dense_strides
 from ..runtime import workspace
 from ..runtime.program import aligned
 
@@ -31,40 +33,45 @@ class Slabs:
 
 class Constant:
     def __init__(
-        self, load: Callable[[], Array], only_multiplied: bool = False, lasting: bool = False
+        self,
+        load: Callable[[], Array],
+        only_multiplied: bool = False,
+        lasting: bool = False,
+        weights: PackedWeights | None = None,
     ) -> None:
-        """One that is not `lasting` belongs to a single plan."""
+        """One that is not `lasting` belongs to a single plan. `weights` is the same, as the user packed it."""
         self._load: Callable[[], Array] | None = load
-        self.only_multiplied, self.lasting = only_multiplied, lasting
+        self.only_multiplied, self.lasting, self.weights = only_multiplied, lasting, weights
         self._dense: Array | None = None
         self._packed: dict[tuple[object, ...], Array] = {}
 
     def dense(self) -> Array:
         if self._dense is None:
             self._dense = self._read()
+            if self.weights:  # all the plans for them share one copy
+                self._dense = self.weights.kept.setdefault("dense", self._dense)
         return self._dense
 
+    def is_whole(self, offset: int, shape: tuple[int, ...], strides: tuple[int, ...]) -> bool:
+        """Whether this view is just the weights that the user packed."""
+        weights = self.weights
+        if not weights or offset or shape != weights.shape[weights.shape[:-2] == (1,) :]:
+            return False
+        dense = dense_strides(shape, weights.value_dtype.itemsize)
+        return all(size < 2 or own == other for size, own, other in zip(shape, strides, dense, strict=True))
+
     def packed(
-        self,
-        offset: int,
-        shape: tuple[int, ...],
-        strides: tuple[int, ...],
-        dtype: DType,
-        width: int,
-        slabs: Slabs,
+        self, offset: int, shape: tuple[int, ...], strides: tuple[int, ...], form: Format, slabs: Slabs
     ) -> Array:
-        """One matrix within the constant, as strips of `width` columns. The last is padded with zeros."""
-        key = offset, shape, strides, dtype, width
+        """The strips of a matrix within the constant, or of a stack of them."""
+        if self.weights and self.is_whole(offset, shape, strides):
+            return self.weights.strips(form)
+        key = offset, shape, strides, form
         if key not in self._packed:
-            source, (rows, columns) = self._read() if self._dense is None else self._dense, shape
-            matrix: Array = np.ndarray(shape, source.dtype, source, offset, strides)
-            whole, strips = columns // width, -(-columns // width)
-            packed = (
-                slabs.take(strips * rows * width * dtype.itemsize).view(dtype).reshape(strips, rows, width)
+            source = self._read() if self._dense is None else self._dense
+            self._packed[key] = pack(
+                Parts(np.ndarray(shape, source.dtype, source, offset, strides)), form, slabs.take
             )
-            packed[:whole] = matrix[:, : whole * width].reshape(rows, whole, width).swapaxes(0, 1)
-            packed[whole:, :, : columns % width] = matrix[:, whole * width :]
-            self._packed[key] = packed
         return self._packed[key]
 
     def release_source(self, least_bytes: int) -> None:

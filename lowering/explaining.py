@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from ..core.errors import ArgumentError, Error, SelectionError, ShapeError, UnusedLibraryWarning, unknown
 from ..core.sizes import as_size
+from ..core.target import Target
 from ..strategy import table
 from ..strategy.explanation import Decision, Explanation
 from .heat import calls_until_hot
@@ -64,27 +65,29 @@ def explain_sizes(planner: Planner, sizes: Mapping[str, int]) -> Explanation:
     if calls := calls_until_hot(plan):
         later = _chosen(planner.plan(replace(situation, known=Known.SIZES)))
         notes.append(f"From call {calls} with these sizes, {later} takes over, compiled for them.")
-    return _explanation(planner, plan, notes)
+    return explanation(planner.target, plan, notes)
 
 
 def explain_arrays(planner: Planner, situation: Situation) -> Explanation:
     """For an operator on arrays: what serves their shape once it is in steady use."""
     plan = planner.plan(situation)
     if not (calls := calls_until_hot(plan)):
-        return _explanation(planner, plan, [])
+        return explanation(planner.target, plan, [])
     notes = [f"Before call {calls} with this shape, {_chosen(plan)} serves it, compiled once for any size."]
-    return _explanation(planner, planner.plan(replace(situation, known=Known.SIZES)), notes * (calls > 1))
+    return explanation(
+        planner.target, planner.plan(replace(situation, known=Known.SIZES)), notes * (calls > 1)
+    )
 
 
-def open_libraries(planner: Planner) -> None:
-    for name in planner.target.libs:
+def open_libraries(target: Target) -> None:
+    for name in target.libs:
         table.LIBRARIES[name].open()
 
 
-def warn_of_unused_libraries(planner: Planner, plan: Plan, stacklevel: int, whole_graph: bool = True) -> None:
+def warn_of_unused_libraries(target: Target, plan: Plan, stacklevel: int, whole_graph: bool = True) -> None:
     """A library that loses only to an earlier one, or to the user's own choice, has had its turn."""
     idle = []
-    for library in planner.target.libs:
+    for library in target.libs:
         reasons = [
             job.contest.rejection(row)
             for job in plan.jobs
@@ -102,7 +105,7 @@ def _chosen(plan: Plan) -> str:
     return ", ".join(dict.fromkeys(job.contest.winner.name for job in plan.nodes()))
 
 
-def _explanation(planner: Planner, plan: Plan, notes: list[str]) -> Explanation:
+def explanation(target: Target, plan: Plan, notes: list[str]) -> Explanation:
     candidates = functools.cache(lambda contest, empty: list(contest.candidates(empty)))
     decisions = [
         Decision(
@@ -114,9 +117,11 @@ def _explanation(planner: Planner, plan: Plan, notes: list[str]) -> Explanation:
             list(job.fused),
         )
         for job in plan.nodes()
-        if job.op != "bounds"  # it is a part of its gather
+        if job.op not in ("bounds", "roster")  # each is a part of the step after it
     ]
-    chains = [[member.name for member in job.members] for job in plan.jobs if job.members]
+    chains = [[member.name for member in job.members] for job in plan.jobs if job.op == "chain"]
     passes = [f"{', '.join(names)} run as one pass over the batch." for names in chains[:3]]
     passes += [f"So do {len(chains) - 3} more chains."] * (len(chains) > 3)
-    return Explanation(str(planner.target), decisions, passes + notes)
+    groups = [len(job.members) for job in plan.jobs if job.op == "grouped_matmul" and len(job.members) > 1]
+    passes += [f"{count} grouped products run as one step." for count in groups[:3]]
+    return Explanation(str(target), decisions, passes + notes)

@@ -9,11 +9,11 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ..codegen.formulas import Formula, Step
-from ..graph import lines, pointwise
+from ..graph import lines, pointwise, products
 from ..graph.value import Value
 
 MOST_STEPS, MOST_INPUTS = 48, 16
-_TAKE_EPILOGUES = ("batch_matmul", "softmax", "layer_norm", "rms_norm")
+_TAKE_EPILOGUES = (*products.OPS, "softmax", "layer_norm", "rms_norm")
 
 
 class Expression(NamedTuple):
@@ -60,7 +60,8 @@ def regions(users: Mapping[Value, Sequence[Value | None]]) -> list[Region]:
             value
             for value in group.inputs
             if value.op in _TAKE_EPILOGUES
-            and (value.shape, value.dtype) == (root.shape, root.dtype)
+            and value.shape == root.shape
+            and (value.dtype == root.dtype or value.op not in lines.OPS)
             and all(user is not None and groups.get(user) is group for user in users[value])
         ]
         if anchors:

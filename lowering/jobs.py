@@ -8,11 +8,25 @@ from typing import Any, Literal
 import numpy as np
 
 from ..codegen.formulas import Formula
-from ..core.dtypes import Array
+from ..core.cpus import CPU
+from ..core.dtypes import FLOAT32, INT4, Array, DType
+from ..core.packing import Scaling
 from ..core.sizes import show
 from ..graph import attention, products
 from ..graph.value import Value
-from ..schedules.problem import Attention, Axis, Fixed, Gather, Lines, Operand, Pointwise, Product
+from ..schedules.blocking import repays_packing, weight_format
+from ..schedules.problem import (
+    Attention,
+    Axis,
+    Fixed,
+    Gather,
+    Group,
+    Kind,
+    Lines,
+    Operand,
+    Pointwise,
+    Product,
+)
 from ..strategy.selection import Contest
 from .constants import Constant
 from .fusion import Region
@@ -47,10 +61,14 @@ class JobList:
     """`choose(name, op, problem, region)` holds the contest for a problem."""
 
     def __init__(
-        self, tensors: Mapping[Value, Tensor], choose: Callable[[str, str, Any, Region | None], Contest]
+        self,
+        tensors: Mapping[Value, Tensor],
+        choose: Callable[[str, str, Any, Region | None], Contest],
+        cpu: CPU,
     ) -> None:
         self.jobs: list[Job] = []
-        self._tensors, self._choose = tensors, choose
+        self.has_groups = False
+        self._tensors, self._choose, self._cpu = tensors, choose, cpu
 
     def add(self, name: str, region: Region, result: Tensor) -> None:
         anchor = region.anchor
@@ -61,6 +79,8 @@ class JobList:
             return
         builders = {
             "batch_matmul": self._product,
+            "grouped_matmul": self._member,
+            "segment_matmul": self._member,
             "attention": self._attention,
             "gather": self._gather,
             "concat": self._concat,
@@ -105,26 +125,61 @@ class JobList:
         extras = [self._tensors[value].stretched(c.dimensions) for value in inputs[1:]]
         (m, n), k = c.dimensions[-2:], a.dimensions[-1]
         fixed = Fixed(all(axis.size_fixed for axis in batch), m.size_fixed, n.size_fixed, k.size_fixed)
-        matrices = a.matrix(), b.matrix(), c.matrix()
-        bare = Product(m.size, n.size, k.size, *matrices, batch_axes((a, b, c)), fixed, weights=_weights(b))
-        tensors, fused = [a, b, c], list[str]()
+        sums = c if c.dtype == node.dtype else in_arena(node.dtype, c.dimensions)
+        matrices, axes = (a.matrix(), b.matrix(), sums.matrix()), batch_axes((a, b, sums))
+        bare = Product(
+            m.size,
+            n.size,
+            k.size,
+            *matrices,
+            axes,
+            fixed,
+            weights=_weights(b),
+            scaling=scaling(b, node.dtype),
+        )
+        tensors, fused = [a, b, sums], list[str]()
         contest = self._choose(name, node.op, bare, region)
         # A library's call ends at the product, so its epilogue is a job of its own.
         if epilogue and k.size and contest.winner.provider == "llvm":
             tensors, fused = [a, b, c, *extras], [step.op for step in epilogue.steps]
             whole = replace(
-                bare, epilogue=epilogue, extras=tuple(x.matrix() for x in extras), axes=batch_axes(tensors, 2)
+                bare,
+                c=c.matrix(),
+                epilogue=epilogue,
+                extras=tuple(x.matrix() for x in extras),
+                axes=batch_axes(tensors, 2),
             )
             contest, epilogue = self._choose(name, node.op, whole, region), None
         empty = 0 in c.shape or not k.size
         self.jobs.append(
-            Job(name, node.op, lambda: _signature(node), fused, tuple(tensors), c, contest, empty)
+            Job(name, node.op, lambda: _signature(node), fused, tuple(tensors), tensors[2], contest, empty)
         )
-        first = c if k.size else holding(np.zeros((), c.dtype))
+        first = sums if k.size else holding(np.zeros((), node.dtype))
         if epilogue or not k.size:
             self.pointwise(
                 f"{name}.epilogue", epilogue or Formula((c.dtype,)), [first, *extras], c, region.root
             )
+
+    def _member(self, name: str, region: Region, node: Value, c: Tensor) -> None:
+        """A job that `grouping` turns into steps."""
+        a, b, *offsets = (self._tensors[value] for value in node.operands)
+        epilogue, inputs = region.after or (None, ())
+        extras = [self._tensors[value].stretched(c.dimensions) for value in inputs[1:]]
+        scalars = tuple(all(size == 1 for size in value.shape) for value in inputs[1:])
+        kind = Kind(a.dtype, b.dtype, node.dtype, c.dtype, None, epilogue, scalars)
+        contest, scaled = self._choose(name, node.op, Group((kind,), 1, 0), region), scaling(b, node.dtype)
+        packs = scaled or repays_packing(b.shape[-1], b.shape[-2], node.dtype, self._cpu)
+        if contest.winner.provider == "llvm" and _weights(b, stacked=True) != "no" and packs:
+            form = weight_format(self._cpu, a.dtype, INT4 if scaled else b.dtype, node.dtype, scaled)
+            contest = self._choose(
+                name, node.op, Group((kind._replace(b=form.dtype, packed=form),), 1, 0), region
+            )
+        fused, tensors = (
+            [step.op for step in epilogue.steps] if epilogue else [],
+            (a, b, c, *extras, *offsets),
+        )
+        empty, self.has_groups = 0 in c.shape and not offsets, True
+        self.jobs.append(Job(name, node.op, lambda: _signature(node), fused, tensors, c, contest, empty))
 
     def _lines(self, name: str, region: Region, node: Value, result: Tensor) -> None:
         assert region.before
@@ -215,13 +270,22 @@ class JobList:
             starts[axis] += piece.shape[axis]
 
 
-def _weights(b: Tensor) -> Literal["no", "own", "shared"]:
-    constant, one_matrix = b.storage.constant, not any(b.strides[:-2])
-    if not (
-        constant and constant.lasting and one_matrix and all(side.size_fixed for side in b.dimensions[-2:])
-    ):
+def _weights(b: Tensor, stacked: bool = False) -> Literal["no", "own", "shared"]:
+    constant = b.storage.constant
+    if not (constant and constant.lasting and (stacked or not any(b.strides[:-2]))):
+        return "no"
+    if constant.is_whole(*b.distinct_matrices()):
+        return "own"
+    if not all(side.size_fixed for side in b.dimensions[0 if stacked else -2 :]):
         return "no"
     return "own" if constant.only_multiplied else "shared"
+
+
+def scaling(b: Tensor, sums: DType) -> Scaling | None:
+    """If it is quantised weights that a kernel can unpack."""
+    constant = b.storage.constant
+    whole = constant and constant.is_whole(*b.distinct_matrices()) and sums == FLOAT32
+    return constant.weights.scaling if constant and constant.weights and whole else None
 
 
 def _has_contiguous_rows(x: Tensor) -> bool:
@@ -237,10 +301,16 @@ def _grouped(x: Tensor, heads: int, groups: int) -> Tensor:
     return x.having((*batch, *(split if head.size == heads else (head, UNIT)), rows, columns))
 
 
+def describe_types(a: DType, b: DType, sums: DType) -> str:
+    return str(sums) if a == b == sums else f"{a} x {b} in {sums}"
+
+
 def _signature(node: Value) -> str:
-    if node.op == "batch_matmul":
-        a, b = node.operands
-        return f"{node.dtype} {products.describe_product(a, b, **node.attributes)}"
+    if node.op in products.OPS:
+        a, b, *_ = node.operands
+        stored = products.weight_dtype(b)
+        types = describe_types(a.dtype, INT4 if stored is None else stored, node.dtype)
+        return f"{types} {products.describe_product(a, b, **node.attributes)}"
     if node.op == "attention":
         return f"{node.dtype} {' '.join(show(operand.shape) for operand in node.operands[:3])}"
     return f"{node.dtype} {show(node.shape)}"

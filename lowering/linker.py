@@ -8,16 +8,15 @@ from dataclasses import replace
 import numpy as np
 
 from ..codegen import machine
-from ..codegen.kernel import Kernel, Launch
+from ..codegen.kernel import Code
 from ..core.dtypes import DType
-from ..core.errors import OutOfMemoryError, OutOfRangeError
+from ..core.errors import OutOfMemoryError
+from ..core.packing import Format
 from ..core.sizes import show
 from ..core.target import Target
 from ..runtime import callbacks, loader, program, threads, workspace
 from ..runtime.callbacks import PythonKernel, Strided
 from ..runtime.program import Header, Place, Program, Step
-from ..schedules import gather
-from ..schedules.problem import Gather
 from ..strategy.row import InPython
 from .constants import Slabs
 from .heat import Heat
@@ -34,24 +33,24 @@ def thread_count(target: Target) -> int:
     return min(threads.count(), target.num_cores or threads.count())
 
 
-def kernels(plan: Plan) -> Iterator[Kernel]:
+def kernels(plan: Plan) -> Iterator[Code]:
     for job in plan.jobs:
         if not job.empty and (launch := job.contest.launch(1)):
-            yield launch.kernel
+            yield from (launch.kernel, *launch.subroutines)
 
 
 class Linker:
     """`scalars` makes a result of rank 0 a NumPy scalar, as `np.matmul` does."""
 
     def __init__(self, target: Target, scalars: bool = False) -> None:
-        self._target, self._scalars = target, scalars
+        self.target, self._scalars = target, scalars
         self._arena, self._heat = workspace.Workspace(), Heat()
         self._slabs = Slabs()
-        self._kept: dict[Kernel, loader.LoadedKernel] = {}
+        self._kept: dict[Code, loader.LoadedKernel] = {}
 
-    def load(self, kernel: Kernel) -> loader.LoadedKernel:
+    def load(self, kernel: Code) -> loader.LoadedKernel:
         """The latest kernels stay loaded even while no program uses them."""
-        loaded = self._kept.get(kernel) or loader.load(kernel, self._target.cpu, self._target.opt_level)
+        loaded = self._kept.get(kernel) or loader.load(kernel, self.target.cpu, self.target.opt_level)
         if len(self._kept) >= _MOST_KEPT:
             self._kept.clear()
         self._kept[kernel] = loaded
@@ -62,24 +61,30 @@ class Linker:
         calls = self._heat.calls_left(plan, exhausted=hot)
         if calls is None:
             plan = planner.plan(replace(situation, known=Known.SIZES))
-        jobs, most_threads = [job for job in plan.jobs if not job.empty], thread_count(self._target)
+        return plan, self.program(plan, len(planner.inputs), calls or 0)
+
+    def program(self, plan: Plan, inputs: int, calls: int = 0) -> Program:
+        jobs, most_threads = [job for job in plan.jobs if not job.empty], thread_count(self.target)
         offsets, arena_bytes = arena_offsets(jobs)
         space = self._arena if arena_bytes else workspace.shared
         steps = [self._step(job, offsets, most_threads, space) for job in jobs]
         reaches = [program.reach(array.shape, array.strides, array.dtype.itemsize) for array in plan.arrays]
-        words = program.encode(steps, reaches, arena_bytes, most_threads, calls or 0)
-        outputs = plan.arrays[len(planner.inputs) :]
-        return plan, Program(
+        words = program.encode(steps, reaches, arena_bytes, most_threads, calls)
+        outputs = plan.arrays[inputs:]
+        failures = {
+            number: functools.partial(step.launch.failure, job.name)
+            for number, (job, step) in enumerate(zip(jobs, steps, strict=True))
+            if step.launch and step.launch.failure
+        }
+        return Program(
             words=words,
             allocate=_allocator(outputs),
             workspace=space,
             grow=functools.partial(space.grow, int(words[Header.WORKSPACE_BYTES])),
-            gives_scalar=(self._scalars and not outputs[0].shape) or None,
-            fail=functools.partial(
-                _fail, {number: bounds for number, job in enumerate(jobs) if (bounds := _bounds(job))}
-            ),
+            gives_scalar=(self._scalars and len(outputs) == 1 and not outputs[0].shape) or None,
+            fail=functools.partial(_fail, failures),
             keeps=(
-                {id(step.code): step.code for step in steps},
+                {id(code): code for step in steps for code in (step.code, *step.subroutines)},
                 {tensor.storage.constant for job in jobs for tensor in job.tensors},
             ),
         )
@@ -94,37 +99,34 @@ class Linker:
         self, job: Job, offsets: Mapping[Storage, int], most_threads: int, space: workspace.Workspace
     ) -> Step:
         launch = job.contest.launch(most_threads)
-        places = tuple(self._place(job, index, launch, offsets) for index in range(len(job.tensors)))
         if launch:
-            return Step(self.load(launch.kernel), places, launch)
+            forms = dict(launch.prepacked)
+            places = tuple(
+                [self._place(job.tensors[index], forms.get(index), offsets) for index in launch.order]
+            )
+            return Step(self.load(launch.kernel), places, launch, tuple(map(self.load, launch.subroutines)))
         runs, layouts = job.contest.winner.runs, [Strided(x.dtype, x.shape, x.strides) for x in job.tensors]
         assert isinstance(runs, InPython)
+        places = tuple(self._place(tensor, None, offsets) for tensor in job.tensors)
         return Step(PythonKernel(runs.function, layouts, space), places, None)
 
-    def _place(self, job: Job, index: int, launch: Launch | None, offsets: Mapping[Storage, int]) -> Place:
-        tensor = job.tensors[index]
+    def _place(self, tensor: Tensor, form: Format | None, offsets: Mapping[Storage, int]) -> Place:
         storage = tensor.storage
         if storage.array is not None:
             return Place(program.FIRST_ARRAY + storage.array, tensor.offset)
         if storage.constant is None:
             return Place(program.ARENA, offsets[storage] + tensor.offset)
         with machine.lock:  # two threads must not each make a copy
-            if not (launch and launch.prepacked and index == 1):
+            if not form:
                 return Place(program.ABSOLUTE, storage.constant.dense().ctypes.data + tensor.offset)
-            matrix, dtype = (tensor.offset, tensor.shape[-2:], tensor.strides[-2:]), job.contest.problem.dtype
-            packed = storage.constant.packed(*matrix, dtype, launch.prepacked, self._slabs)
+            packed = storage.constant.packed(*tensor.distinct_matrices(), form, self._slabs)
         return Place(program.ABSOLUTE, packed.ctypes.data)
 
 
-def _bounds(job: Job) -> tuple[str, Gather] | None:
-    return (job.name, job.contest.problem) if job.op == "bounds" else None
-
-
-def _fail(bounds: Mapping[int, tuple[str, Gather]], step: int, status: int) -> None:
-    if step not in bounds:
+def _fail(failures: Mapping[int, Callable[[int], Exception]], step: int, status: int) -> None:
+    if step not in failures:
         callbacks.raise_failure()
-    name, problem = bounds[step]
-    raise OutOfRangeError.of(name, gather.failed_index(problem, status), problem.indexed[0][0])
+    raise failures[step](status)
 
 
 def _allocator(outputs: list[Tensor]) -> Callable[[], object]:

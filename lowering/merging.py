@@ -52,7 +52,8 @@ def _projections(users: Mapping[Value, Sequence[Value | None]]) -> Iterator[Proj
         only_viewed = all(
             user is not None and user.op in (*VIEWS, "attention") for user in users[found.result]
         )
-        if weights.op == "constant" and weights.ndim == 2 and len(users[weights]) == 1 and only_viewed:
+        plain = weights.op == "constant" and "packed" not in weights.attributes
+        if plain and weights.ndim == 2 and len(users[weights]) == 1 and only_viewed:
             yield found
 
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from ..codegen import machine
-from ..codegen.kernel import Kernel
+from ..codegen.kernel import Code
 from ..core.dtypes import Array
 from ..core.errors import ArgumentError, DTypeError, ShapeError, UnavailableError, unknown
 from ..core.sizes import show
@@ -38,12 +38,12 @@ class Module:
 
     def __init__(self, planner: Planner) -> None:
         target = planner.target
-        explaining.open_libraries(planner)
+        explaining.open_libraries(target)
         self._planner, missing = planner, target.cpu.missing_here()
-        dispatcher, kernels = GraphDispatcher(planner), dict[Kernel, None]()
+        dispatcher, kernels = GraphDispatcher(planner), dict[Code, None]()
         for number, (_, plan) in enumerate(explaining.likely_plans(planner, {})):
             if number == 0:
-                explaining.warn_of_unused_libraries(planner, plan, stacklevel=3)
+                explaining.warn_of_unused_libraries(target, plan, stacklevel=3)
             kernels |= dict.fromkeys(linker.kernels(plan))
             if not missing:
                 dispatcher.linker.prepare(plan)

@@ -149,7 +149,7 @@ def fused_attention(node: Value) -> Value | None:
             and q.dtype == k.dtype == v.dtype == scores.dtype == node.dtype
             and v.shape[:-2] in (scores.shape[:-2], ())
         ):
-            masks = [mask for mask in (*kept, *biases) if not _changes_nothing(mask)]
+            masks = [mask for mask in (*kept, *biases) if not pointwise.is_all(mask, mask.dtype == bool)]
             settings = {
                 "scale": scale * q_scale * k_scale,
                 "hidden": hidden,
@@ -174,12 +174,6 @@ def _hidden(scores: Value) -> tuple[Value, list[Value], float]:
         if scalar(then) is not None:
             return otherwise, [~mask], scalar(then)
     return scores, [], -math.inf
-
-
-def _changes_nothing(mask: Value) -> bool:
-    while mask.op == "broadcast":
-        mask = mask.operands[0]
-    return mask.op == "constant" and bool((mask.attributes["load"]() == (mask.dtype == bool)).all())
 
 
 def _ungrouped(q: Value, k: Value, v: Value) -> list[Value]:

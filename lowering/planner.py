@@ -9,7 +9,7 @@ from typing import Any
 from ..core.errors import ArgumentError, SelectionError, ShapeError, unknown
 from ..core.sizes import MAX_ELEMENTS, resolve, show
 from ..core.target import Target
-from ..graph import reference
+from ..graph import products, reference
 from ..graph.ir import Graph
 from ..graph.value import VIEWS, Value
 from ..strategy import selection, table
@@ -19,6 +19,7 @@ from . import fusion
 from .chains import chained
 from .constants import Constant
 from .fusion import Region
+from .grouping import grouped
 from .jobs import Job, JobList, holding, in_arena
 from .merging import merge_products
 from .simplify import simplify
@@ -73,7 +74,7 @@ class Planner:
         forced_ops = {str(name).partition(".")[0] for name in force.values()}
         own_rows = any(isinstance(row.runs, InPython) for row in self.rows["batch_matmul"])
         # Unless our own kernels have every product to themselves, none may vanish into another node.
-        self.shares_products = bool(target.libs) or own_rows or "batch_matmul" in forced_ops
+        self.shares_products = bool(target.libs) or own_rows or bool(forced_ops & products.OPS)
         spell_out = bool(target.libs) and "attention" not in forced_ops
         graph = simplify(graph, self.shares_products, spell_out)
         graph = graph if self.shares_products else merge_products(graph)
@@ -83,7 +84,11 @@ class Planner:
         self.regions = fusion.regions(self.users)
         weights = _only_multiplied(self.users)
         self.constants = {
-            node: Storage(constant=Constant(node.attributes["load"], node in weights, lasting=True))
+            node: Storage(
+                constant=Constant(
+                    node.attributes["load"], node in weights, True, node.attributes.get("packed")
+                )
+            )
             for node in self.users
             if node.op == "constant"
         }
@@ -135,7 +140,7 @@ class Planning:
         self._tensors: dict[Value, Tensor] = {}
         self._contests: dict[Hashable, Contest] = {}
         self._layouts: dict[Hashable, tuple[Dimension, ...]] = {}
-        self._jobs = JobList(self._tensors, self._choose)
+        self._jobs = JobList(self._tensors, self._choose, planner.target.cpu)
 
     def plan(self) -> Plan:
         planner, tensors = self._planner, self._tensors
@@ -160,14 +165,20 @@ class Planning:
         for name, value, array in copies:
             self._jobs.copy(name, tensors[value], array, value)
         jobs = self._jobs.jobs
+        if self._jobs.has_groups:
+            jobs = list(
+                grouped(jobs, lambda job, op, problem, row: self._contest(job.name, op, problem, row))
+            )
         if len(jobs) > 1 and not planner.forced:
             jobs = list(chained(jobs, lambda job, op, problem: self._choose(job.name, op, problem, None)))
         return Plan(arrays, jobs)
 
     def _choose(self, name: str, op: str, problem: Any, region: Region | None) -> Contest:
-        planner = self._planner
-        forced = planner.forced.get(region) or planner.forced.get(op)
-        key = op, problem, forced
+        forced = self._planner.forced
+        return self._contest(name, op, problem, forced.get(region) or forced.get(op))
+
+    def _contest(self, name: str, op: str, problem: Any, forced: Row | None) -> Contest:
+        planner, key = self._planner, (op, problem, forced)
         if (contest := self._contests.get(key)) is None:
             contest = self._contests[key] = Contest(name, problem, planner.rows[op], planner.target, forced)
         return contest
@@ -246,7 +257,7 @@ def _only_multiplied(users: Mapping[Value, Sequence[Value | None]]) -> set[Value
             and (
                 user in found
                 if user.op == "view"
-                else user.op == "batch_matmul" and user.operands[0] is not node
+                else user.op in products.OPS and user.operands[0] is not node
             )
             for user in users[node]
         ):

@@ -6,7 +6,7 @@ from typing import Any, cast
 
 from ..core.dtypes import DType
 from ..core.sizes import Shape
-from ..graph import attention, layout, pointwise, reference
+from ..graph import attention, layout, pointwise, products, reference
 from ..graph.ir import Graph
 from ..graph.value import VIEWS, Value
 from . import patterns
@@ -66,7 +66,7 @@ class Simplifying(Graph):
             self._static[node] = largest if node.operands else count
             return None
         if count > max(_FREELY_FOLDED, largest) or (
-            self._keep_products and node.op in ("batch_matmul", "attention")
+            self._keep_products and node.op in (*products.OPS, "attention")
         ):
             return None
         return self.constant(reference.compute(node, [_contents(operand) for operand in node.operands], {}))
@@ -158,7 +158,9 @@ def _pointwise_before_reshape(node: Value) -> Value | None:
     if source is None or (source.op != "batch_matmul" and source.op not in pointwise.OPS):
         return None
     operands = tuple(source if operand is full[0] else operand for operand in node.operands)
-    return layout.reshape(node.graph.add(node.op, operands, source.shape, node.dtype), node.shape)
+    return layout.reshape(
+        node.graph.add(node.op, operands, source.shape, node.dtype, **node.attributes), node.shape
+    )
 
 
 def _pointwise_before_broadcast(node: Value) -> Value | None:

@@ -122,6 +122,13 @@ class Tensor(NamedTuple):
         fixed = rows.stride_fixed and columns.stride_fixed
         return Operand.of(self.dtype, (rows.size, columns.size), (rows.stride, columns.stride), fixed)
 
+    def distinct_matrices(self) -> tuple[int, tuple[int, ...], tuple[int, ...]]:
+        """Its offset, shape and strides, less the batch axes along which nothing changes."""
+        kept = self.having(
+            [*(x for x in self.dimensions[:-2] if x.stride and x.size > 1), *self.dimensions[-2:]]
+        )
+        return self.offset, kept.shape, kept.strides
+
     @property
     def bytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize

@@ -55,9 +55,9 @@ def raise_failure() -> None:
 def _array(address: int, layout: Strided) -> Array:
     interface = {
         "data": (address, False),
-        "typestr": layout.dtype.str,
+        "typestr": f"|V{layout.dtype.itemsize}",
         "shape": layout.shape,
         "strides": layout.strides,
         "version": 3,
     }
-    return np.asarray(SimpleNamespace(__array_interface__=interface))
+    return np.asarray(SimpleNamespace(__array_interface__=interface)).view(layout.dtype)

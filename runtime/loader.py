@@ -4,7 +4,7 @@ import weakref
 from collections.abc import Callable
 
 from ..codegen import machine, maths
-from ..codegen.kernel import SYMBOL, Kernel
+from ..codegen.kernel import SYMBOL, Code
 from ..core.cpus import CPU
 from . import cache, capi
 
@@ -16,7 +16,7 @@ class LoadedKernel:
             capi.fill(table, maths.LIBM)
 
 
-_loaded: weakref.WeakValueDictionary[tuple[Kernel, CPU, int], LoadedKernel] = weakref.WeakValueDictionary()
+_loaded: weakref.WeakValueDictionary[tuple[Code, CPU, int], LoadedKernel] = weakref.WeakValueDictionary()
 
 
 def object_code(description: object, ir: Callable[[CPU], str], cpu: CPU, opt_level: int) -> bytes:
@@ -29,7 +29,7 @@ def object_code(description: object, ir: Callable[[CPU], str], cpu: CPU, opt_lev
     return code
 
 
-def load(kernel: Kernel, cpu: CPU, opt_level: int) -> LoadedKernel:
+def load(kernel: Code, cpu: CPU, opt_level: int) -> LoadedKernel:
     """The kernel's code, shared by all who hold it and freed after the last."""
     loaded = _loaded.get((kernel, cpu, opt_level))
     if loaded is None:

@@ -46,8 +46,9 @@ class Code(Protocol):
 @dataclass(frozen=True)
 class Step:
     code: Code
-    places: tuple[Place, ...]
+    places: tuple[Place, ...]  # in the kernel's order
     launch: Launch | None  # None for a step written in Python
+    subroutines: tuple[Code, ...] = ()
 
 
 class Program(NamedTuple):
@@ -98,13 +99,13 @@ def aligned(size: int) -> int:
 
 def _encode_step(step: Step, most_threads: int) -> list[int]:
     launch = step.launch
-    order, arguments = (launch.order, launch.arguments) if launch else (range(len(step.places)), ())
+    arguments = (*launch.arguments, *[code.address for code in step.subroutines]) if launch else ()
     tasks, cycles = (launch.tasks, launch.cycles) if launch else (1, 0)
     calls_library = launch is not None and launch.calls_library
-    alone = calls_library or (launch is not None and launch.may_fail)
+    alone = calls_library or (launch is not None and launch.failure is not None)
     used = 1 if alone else max(1, min(most_threads, tasks, int(cycles // CYCLES_PER_THREAD)))
     chunks = max(used, min(used * CHUNKS_PER_THREAD, int(cycles // CHUNK_CYCLES)))
-    places = [word for index in order for word in step.places[index]]
+    places = [word for place in step.places for word in place]
     fields = {
         StepField.WORDS: StepField.PLACES + len(places) + len(arguments),
         StepField.KERNEL: step.code.address,

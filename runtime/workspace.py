@@ -9,6 +9,7 @@ import threading
 
 import numpy as np
 
+from ..codegen.kernel import CACHE_LINE
 from ..core.dtypes import Array
 from ..core.errors import OutOfMemoryError
 
@@ -27,6 +28,15 @@ class Workspace(threading.local):
 
 # For programs that need only scratch. One with an arena has its own, which is freed with its module.
 shared = Workspace()
+
+
+def zeros(size: int) -> Array:
+    """Aligned to a cache line, and not rounded up to huge pages."""
+    try:
+        whole = np.zeros(size + CACHE_LINE, np.uint8)
+    except MemoryError as error:
+        raise OutOfMemoryError(f"cannot allocate {size / 2**20:,.0f} MiB for packed weights") from error
+    return whole[-whole.ctypes.data % CACHE_LINE :][:size]
 
 
 def allocate(size: int) -> Array:

@@ -6,16 +6,21 @@ that an any-size kernel and an exact one give the same bits.
 
 import enum
 from dataclasses import replace
+from typing import cast
 
+from ..codegen.dot import dot_for
 from ..codegen.kernel import CACHE_LINE, Launch
+from ..codegen.values import Size, ceil_div, maximum, minimum
 from ..codegen.vectors import Vectors
 from ..core.cpus import CPU
+from ..core.dtypes import BYTES, FLOAT32, HALVES, INT4, DType
+from ..core.packing import Format, Scaling
 from . import shapes
 from .matrix import padded_row
 from .numbers import Layout, late, separate
 from .pointwise import Fused
 from .problem import Operand, Product
-from .shapes import Tiling, ceil_div
+from .shapes import Tiling
 from .sharing import can_be_cut, column_blocks, cycles, grid
 from .tile import tile_count
 from .tiled import Prefetching, Schedule, Scratch, Tiled
@@ -29,6 +34,7 @@ TALL = 1024
 LEAST_PREPACKED_BYTES, MOST_DUPLICATED_BYTES = 2048, 2**20
 SHORT_PANEL_ROWS = 48  # enough for packing a transposed A to use whole cache lines
 TALL_PANEL_BYTES = 3 * 2**20
+GATHERED_SIDE = 512  # of a task whose sums wait in scratch for the next block of k
 STREAMS = 8  # rows of B read side by side: as many as the CPU prefetches, and as L1 has ways
 SHORT_ROW_BYTES = 4096  # too short for the CPU's own prefetching to get going
 
@@ -39,15 +45,25 @@ class Reading(enum.Enum):
     IN_PLACE, PACKED, STREAMED, PREPACKED = range(4)
 
 
-def depth_block(product: Product, cpu: CPU) -> int:
+def depth_block(k: Size, cpu: CPU, prepacked: bool = False) -> Size:
     """`kc`: equal blocks, as long as lets a few strips of B share half of L2. Each block is a pass over C."""
     fitting = cpu.l2_bytes // 2 // (LEAST_STRIPS * shapes.general_width(cpu) * cpu.vector_bytes)
-    blocks = ceil_div(product.k, min(MAX_DEPTH, max(MIN_DEPTH, fitting)))
-    return product.k if blocks <= 1 else ceil_div(product.k, blocks * 8) * 8
+    blocks = ceil_div(k, min(MAX_DEPTH, max(MIN_DEPTH, fitting)) << prepacked)
+    multiple = 32 if prepacked else 8  # of the commonest group of scales, and of any dot's steps
+    return cast(Size, minimum(k, ceil_div(k, maximum(blocks, 1) * multiple) * multiple))
+
+
+def weight_format(cpu: CPU, a: DType, b: DType, sums: DType, scaling: Scaling | None = None) -> Format:
+    """How constant weights are packed, for every row count. Narrow ones stay narrow."""
+    width = shapes.general_width(cpu) * Vectors.widest(cpu, sums).width
+    if dot := dot_for(cpu, a, b, sums):
+        return Format(b, width, dot.depth)
+    narrow = b.itemsize < sums.itemsize and (b != INT4 or sums == FLOAT32)
+    return Format(b if narrow else sums, width, 1, scaling)
 
 
 def _b_bytes(product: Product) -> int:
-    return product.k * product.n * product.dtype.itemsize
+    return product.k * product.n * product.b.dtype.itemsize
 
 
 def is_tall(product: Product) -> bool:
@@ -63,7 +79,7 @@ def rejects_direct(product: Product, cpu: CPU) -> str | None:
     product = product.arranged()
     if product.converts:
         return "the operands need converting"
-    if depth_block(product, cpu) < product.k:
+    if depth_block(product.k, cpu) < product.k:
         return f"k = {product.k} needs more than one cache block"
     size = _b_bytes(product)
     if not _fits_l1(size, cpu) and (product.m > MODEST_ROWS or size > cpu.l2_bytes // 4):
@@ -81,33 +97,52 @@ def direct(product: Product, cpu: CPU, threads: int) -> Launch:
 
 def blocked(product: Product, cpu: CPU, threads: int) -> Launch:
     product = product.arranged()
-    return _launch(product, cpu, threads, depth_block(product, cpu), Reading.PACKED)
+    return _launch(product, cpu, threads, depth_block(product.k, cpu), Reading.PACKED)
 
 
 def rejects_prepacked(product: Product, cpu: CPU) -> str | None:
     """It must not depend on m or the batch, or one module would hold its weights in two forms."""
     if product.weights == "no":
         return "the second operand is not a constant matrix"
+    if product.scaling:
+        return None
     if product.weights == "shared" and _b_bytes(product) > MOST_DUPLICATED_BYTES:
         return "other nodes read these weights too, so packing would hold them twice"
-    if product.n < Vectors.widest(cpu, product.dtype).width or _b_bytes(product) <= LEAST_PREPACKED_BYTES:
+    if not repays_packing(product.n, product.k, product.dtype, cpu):
         return "the weights are too small or narrow to gain by it"
     return None
 
 
+def repays_packing(n: int, k: int, sums: DType, cpu: CPU) -> bool:
+    return n >= Vectors.widest(cpu, sums).width and n * k * sums.itemsize > LEAST_PREPACKED_BYTES
+
+
 def prepacked(product: Product, cpu: CPU, threads: int) -> Launch:
     product = product.folded().folded()
-    b = Operand(product.dtype, 0, 0, True)
+    b = Operand(INT4 if product.scaling else product.b.dtype, 0, 0, True)
     product = replace(product, b=b, fixed=product.fixed._replace(n=True, k=True))
-    blocks = ceil_div(product.k, 2 * depth_block(replace(product, k=MAX_DEPTH), cpu))
-    return _launch(product, cpu, threads, ceil_div(product.k, blocks), Reading.PREPACKED)
+    return _launch(product, cpu, threads, depth_block(product.k, cpu, prepacked=True), Reading.PREPACKED)
+
+
+def expands(form: Format, m: int) -> bool:
+    """Whether weights cost so much to read, and have so many rows to serve, that once is enough."""
+    return m > FEW_ROWS and form.dtype == INT4
+
+
+def streamed_rows(b: DType, sums: DType) -> int:
+    """Each row of tiles converts B again."""
+    return FEW_ROWS if b == sums else FEW_ROWS // 4 if b in (*HALVES, *BYTES, INT4) else 0
 
 
 def streams(product: Product, cpu: CPU) -> bool:
     """Whether B is used so few times that it is best read once, in place and in order."""
     b, wide = product.b, product.n * product.dtype.itemsize >= 2 * cpu.vector_bytes
-    readable = b.by_rows and b.dtype == product.dtype
-    return product.m <= FEW_ROWS and readable and wide and _b_bytes(product) > cpu.l1_bytes
+    return (
+        product.m <= streamed_rows(b.dtype, product.dtype)
+        and b.by_rows
+        and wide
+        and _b_bytes(product) > cpu.l1_bytes
+    )
 
 
 def streamed(product: Product, cpu: CPU, threads: int) -> Launch:
@@ -126,16 +161,18 @@ def _launch(product: Product, cpu: CPU, threads: int, kc: int, reading: Reading)
             a=Layout.of(product.a, fixed),
             b=Layout.of(product.b, b_fixed),
             c=(Layout.by_kind if product.epilogue else Layout.of)(product.c, fixed),
+            dtype=product.dtype,
+            dot=nest.vectors.dot,
             width=nest.vectors.width,
             rows=nest.tiling.rows,
             columns=nest.tiling.columns,
             kc=late(kc, b_fixed),
-            unroll=_unroll(kc if b_fixed else None, nest.vectors, nest.tiling),
+            unroll=unrolling(kc if b_fixed else None, nest.vectors, nest.tiling, nest.prepacked),
             blocks=Blocks(late(nest.down, nest.whole), late(nest.across, nest.whole)),
             panel_tiles=late(nest.panel, nest.whole) if nest.panelled else None,
             group_strips=late(nest.group, nest.whole) if nest.panelled else None,
-            pack_a=late(nest.pack_a, fixed),
-            pack_b=late(nest.pack_b, b_fixed or nest.streaming),
+            pack_a=late(nest.pack_a, fixed or product.a.dtype != product.dtype),
+            pack_b=late(nest.pack_b, b_fixed or nest.streaming or product.b.dtype != product.dtype),
             scratch=scratch,
             prefetching=nest.prefetching(),
             epilogue=product.epilogue and Fused.of(product.epilogue, product.extras, fixed),
@@ -145,7 +182,13 @@ def _launch(product: Product, cpu: CPU, threads: int, kc: int, reading: Reading)
     tasks, arguments = product.batch * nest.down * nest.across, arguments + batch_arguments(product.axes)
     cost = cycles(product, cpu)
     return Launch(
-        Tiled(schedule), product.order, arguments, tasks, cost, scratch_bytes, prepacked=nest.prepacked
+        Tiled(schedule),
+        product.order,
+        arguments,
+        tasks,
+        cost,
+        scratch_bytes,
+        prepacked=((1, nest.prepacked),) if nest.prepacked else (),
     )
 
 
@@ -162,14 +205,22 @@ class Nest:
         self.pack_a = a.dtype != product.dtype or not (a.by_rows or near)
         self.pack_b, self.streaming = reading is Reading.PACKED, reading is Reading.STREAMED
 
-        vectors = Vectors.widest(cpu, product.dtype)
-        self.vectors = vectors = vectors.narrowed(product.n) if product.b_fixed else vectors
-        self.prepacked = shapes.general_width(cpu) * vectors.width * (reading is Reading.PREPACKED)
+        self.prepacked, dtypes = None, (a.dtype, product.b.dtype, product.dtype)
+        if reading is Reading.PREPACKED:
+            self.prepacked = weight_format(cpu, *dtypes, product.scaling)
+            self.pack_b = expands(self.prepacked, product.m)
+        vectors = Vectors.widest(cpu, product.dtype)._replace(
+            dot=None if self.streaming else dot_for(cpu, *dtypes)
+        )
+        keeps_width = not product.b_fixed or self.prepacked or vectors.dot
+        self.vectors = vectors = vectors if keeps_width else vectors.narrowed(product.n)
         self.tiling = tiling = _tiling(product, vectors, kc, reading)
         self.row_tiles, self.strips = int(tile_count(tiling.rows)), int(tile_count(tiling.columns))
         self.tallest = max(run.size for run in tiling.rows)
         widths = [ceil_div(run.size, vectors.width) * vectors.width * size for run in tiling.columns]
-        self.strip_width, self.widest = widths[0], max(widths)  # in bytes
+        self.strip_width, self.widest = widths[0], max(widths)  # in bytes, as sums
+        stays_narrow = vectors.dot or (self.prepacked and not self.pack_b)
+        strip_bytes = kc * self.strip_width // size * (product.b.dtype.itemsize if stays_narrow else size)
 
         # So many strips of packed B, or of a streamed product's sums, stay in a near cache.
         if self.streaming:
@@ -177,9 +228,9 @@ class Nest:
             least = ceil_div(self.strips, room)
             self.down, self.across = 1, column_blocks(product, cpu, threads, least, self.strips)
         else:
-            room = max(LEAST_STRIPS, cpu.l2_bytes // 4 // (kc * self.strip_width))
+            room = max(LEAST_STRIPS, cpu.l2_bytes // 4 // strip_bytes)
             if self.prepacked:  # the next group is on its way into L2 as well
-                room = max(LEAST_STRIPS // 2, cpu.l2_bytes // 8 // (kc * self.strip_width))
+                room = max(LEAST_STRIPS // 2, cpu.l2_bytes // 8 // strip_bytes)
             elif not self.pack_b:
                 room = self.strips
             least = 1 if self.pack_a else ceil_div(self.strips, room)  # wide tasks pack A less often
@@ -187,6 +238,10 @@ class Nest:
             self.down, self.across = grid(product, cpu, threads, least, tiles, self.pack_a, self.pack_b)
         # An item that no thread count would cut has all of this built in.
         self.whole = self.m_fixed and self.strips <= room and not can_be_cut(product, cpu)
+        if product.gathers and kc < product.k and not self.streaming:
+            self.down *= ceil_div(product.m, self.down * GATHERED_SIDE)
+            self.across *= ceil_div(product.n, self.across * GATHERED_SIDE)
+            self.whole = self.whole and self.down == self.across == 1
 
         task_tiles, task_strips = ceil_div(self.row_tiles, self.down), ceil_div(self.strips, self.across)
         self.group = _even_part(task_strips, room)
@@ -202,17 +257,22 @@ class Nest:
         strip_bytes = self.pack_b * padded_row(self.kc * self.strip_width)
         # A ragged last strip is packed even when the others are not.
         a_panel = others * strip_bytes + (self.pack_b or not b_fixed) * padded_row(self.kc * self.widest)
-        a_stride = padded_row(self.kc * self.product.dtype.itemsize)
+        dot, size = self.vectors.dot, self.product.dtype.itemsize
+        a_stride = padded_row(self.kc * dot.a.itemsize + 4 if dot else self.kc * size)
         c_panel = a_panel + self.pack_a * self.panel * self.tallest * a_stride
-        c_stride = self.streaming * padded_row(others * self.strip_width + self.widest)
+        rows, strips = self.tallest, self.group
+        if self.kc < self.product.k:
+            rows, strips = rows * ceil_div(self.row_tiles, self.down), ceil_div(self.strips, self.across)
+        gathers = self.streaming or self.product.gathers
+        c_stride = gathers * padded_row(strips * self.widest)
         layout = Scratch(
             strip_bytes=late(strip_bytes, b_fixed),
             a_panel=late(a_panel, self.whole),
             a_stride=late(a_stride, b_fixed),
-            c_panel=late(c_panel, self.whole) if self.streaming else None,
+            c_panel=late(c_panel, self.whole) if gathers else None,
             c_stride=late(c_stride, self.whole),
         )
-        return layout, c_panel + self.product.m * c_stride
+        return layout, c_panel + rows * c_stride
 
     def prefetching(self) -> Prefetching:
         product, b, size = self.product, self.product.b, _b_bytes(self.product)
@@ -228,7 +288,7 @@ class Nest:
         near_c = self.m_fixed and product.m * product.n * product.dtype.itemsize <= self.cpu.l2_bytes
         next_block = bool(self.prepacked) and self.tallest > 2 and size > self.cpu.l1_bytes
         return Prefetching(
-            late(fetches * lines * CACHE_LINE, self.whole), not (short_tiles or near_c), 0, next_block
+            late(fetches * lines * CACHE_LINE, self.whole), not (short_tiles or near_c), None, next_block
         )
 
 
@@ -251,11 +311,15 @@ def _tiling(product: Product, vectors: Vectors, kc: int, reading: Reading) -> Ti
     return shapes.any_height(vectors, m, n, kc, b_cycles, tall=product.exact)
 
 
-def _unroll(kc: int | None, vectors: Vectors, tiling: Tiling) -> int:
+def unrolling(kc: int | None, vectors: Vectors, tiling: Tiling, form: Format | None) -> int:
     """Steps in one pass of the inner loop: about 64 multiply-adds, and none left over if that can be."""
+    if form and form.dtype == INT4 and tiling.rows[0].size <= 2:  # its scales fill the registers
+        return 1
     step = tiling.rows[0].size * ceil_div(tiling.columns[0].size, vectors.width) * vectors.parts
     # Separate multiplies are hoisted by LLVM until they spill, and are slow enough to hide the loop anyway.
     fused = vectors.type.is_float and vectors.cpu.fuses_multiply_add
+    if vectors.dot:
+        fused, kc = True, kc and ceil_div(kc, vectors.dot.depth)
     most = max(1, min(8, 64 // step)) if fused else 1
     if kc is None:
         return 1 << most.bit_length() - 1

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from ..codegen.builder import Function
 from ..codegen.kernel import Frame, Kernel, Launch
-from ..codegen.values import Index, Value
+from ..codegen.values import Index, Value, ceil_div
 from ..codegen.vectors import Vectors
 from ..core.cpus import CPU
 from . import pointwise
@@ -13,7 +13,7 @@ from .matrix import Matrix, either, load_row, pack, padded_row, spans, store_row
 from .numbers import Layout, assemble, late, separate
 from .pointwise import Fused
 from .problem import Product
-from .shapes import ladder
+from .shapes import Tiling, ladder
 from .sharing import can_be_cut, column_blocks, cycles
 from .tile import (
     Accumulators,
@@ -32,6 +32,7 @@ from .worklist import Blocks, Worklist, batch_arguments
 MAX_ROWS = 12
 DEPTH_BYTES = 16384  # long sums go in blocks, which bounds the scratch and the rounding error
 TILE_COLUMNS = 4
+GATHERED_COLUMNS = 1040
 
 
 def arranged(product: Product, cpu: CPU) -> Product | None:
@@ -59,6 +60,13 @@ class Schedule(NamedTuple):
     pack_a: Index
     a_panel_stride: Index
     epilogue: Fused | None
+    sums: Index | None  # where in the scratch they gather, if not in C
+
+
+def tiling(vectors: Vectors, m: Index, n: Index, exact: bool) -> Tiling:
+    mr = min(3, (vectors.cpu.vector_registers - TILE_COLUMNS - vectors.spare_registers) // TILE_COLUMNS)
+    widths = range(TILE_COLUMNS, 0, -1) if exact else (TILE_COLUMNS, 1)
+    return Tiling(ladder(m, range(mr, 0, -1), exact), ladder(n, widths, exact))
 
 
 def launch(product: Product, cpu: CPU, threads: int) -> Launch:
@@ -66,24 +74,29 @@ def launch(product: Product, cpu: CPU, threads: int) -> Launch:
     vectors, exact = Vectors.widest(cpu, product.dtype), product.exact
     m, n, k, size = product.m, product.n, product.k, product.dtype.itemsize
     kc = min(k, DEPTH_BYTES // size)
-    mr = min(3, (cpu.vector_registers - TILE_COLUMNS - vectors.spare_registers) // TILE_COLUMNS)
+    rows, columns = tiling(vectors, m, n, exact)
     pack_a = not product.a.by_rows or product.a.dtype != product.dtype
     whole = exact and not can_be_cut(product, cpu)
     # Each block reads its own stretch of B from end to end, so more of them cost nothing.
     blocks = column_blocks(product, cpu, 4 * threads if threads > 1 else 1, 1, n // TILE_COLUMNS)
+    if product.gathers:
+        blocks *= ceil_div(n, blocks * (GATHERED_COLUMNS - 2 * TILE_COLUMNS))
+        whole = whole and blocks == 1
+    a_bytes = pack_a * m * padded_row(kc * size)
     schedule = Schedule(
         m=late(m, exact),
         k=late(k, exact),
         a=Layout.of(product.a, exact),
         b=Layout.of(product.b, exact)._replace(row_stride=product.b.dtype.itemsize),
         c=(Layout.by_kind if product.epilogue else Layout.of)(product.c, exact),
-        rows=ladder(m, range(mr, 0, -1), exact),
-        columns=ladder(n, range(TILE_COLUMNS, 0, -1) if exact else (TILE_COLUMNS, 1), exact),
+        rows=rows,
+        columns=columns,
         kc=late(kc, exact),
         blocks=Blocks(1, late(blocks, whole)),
-        pack_a=late(pack_a, exact),
+        pack_a=late(pack_a, exact or product.a.dtype != product.dtype),
         a_panel_stride=late(padded_row(kc * size), exact),
         epilogue=product.epilogue and Fused.of(product.epilogue, product.extras, exact),
+        sums=late(a_bytes, exact) if product.gathers else None,
     )
     schedule, arguments = separate(schedule)
     return Launch(
@@ -92,7 +105,7 @@ def launch(product: Product, cpu: CPU, threads: int) -> Launch:
         arguments + batch_arguments(product.axes),
         tasks=product.batch * blocks,
         cycles=cycles(product, cpu),
-        scratch_bytes=pack_a * m * padded_row(kc * size),
+        scratch_bytes=a_bytes + product.gathers * m * GATHERED_COLUMNS * size,
     )
 
 
@@ -107,15 +120,22 @@ class Dots(Kernel):
         s, arguments = assemble(self.schedule, frame.arguments)
         work = Worklist(f, frame, arguments, 3 + (len(s.epilogue.layouts) if s.epilogue else 0))
         for addresses, _, block in work.tasks(s.blocks):
-            _task(f, s, addresses, frame.scratch, block)
+            task(f, s, addresses, frame.scratch, block)
 
     def emit_item(self, f: Function, addresses: list[Value], scratch: Value) -> None:
-        _task(f, self.schedule, addresses, scratch, 0)
+        task(f, self.schedule, addresses, scratch, 0)
 
 
-def _task(f: Function, s: Schedule, addresses: list[Value], scratch: Value, block: Index) -> None:
-    vectors, panel = Vectors.widest(f.cpu, s.c.dtype), Matrix.dense(scratch, s.c.dtype, s.a_panel_stride)
+def task(f: Function, s: Schedule, addresses: list[Value], scratch: Value, block: Index) -> None:
+    dtype = s.epilogue.formula.inputs[0] if s.epilogue else s.c.dtype
+    vectors, panel = Vectors.widest(f.cpu, dtype), Matrix.dense(scratch, dtype, s.a_panel_stride)
     c, strips = Matrix(addresses[2], *s.c), share(s.columns, block, s.blocks.columns)
+    left, right = (position(s.columns, strip) for strip in strips)
+    sums = (
+        c
+        if s.sums is None
+        else Matrix.dense(scratch + s.sums, dtype, GATHERED_COLUMNS * dtype.itemsize).at(0, 0 - left)
+    )
     for start in f.range(0, s.k, s.kc):
         depth = even_depth(s.k, s.kc, start)
         a, b = Matrix(addresses[0], *s.a).at(0, start), Matrix(addresses[1], *s.b).at(start, 0)
@@ -124,12 +144,11 @@ def _task(f: Function, s: Schedule, addresses: list[Value], scratch: Value, bloc
         a = either(s.pack_a > 0, panel, a)
         for _, column, width in each_tile(f, s.columns, *strips):
             for _, row, height in each_tile(f, s.rows, 0, tile_count(s.rows)):
-                sums = _dot_tile(f, vectors, a.at(row, 0), b.at(0, column), height, width, depth)
-                _store(f, vectors, c.at(row, column), sums, start)
+                tile = _dot_tile(f, vectors, a.at(row, 0), b.at(0, column), height, width, depth)
+                _store(f, vectors, sums.at(row, column), tile, start)
     if s.epilogue:
-        left, right = (position(s.columns, strip) for strip in strips)
         pointwise.apply(
-            f, s.epilogue.bind(addresses[3:]).after(c).at(0, left), c.at(0, left), s.m, right - left
+            f, s.epilogue.bind(addresses[3:]).after(sums).at(0, left), c.at(0, left), s.m, right - left
         )
 
 

@@ -1,6 +1,7 @@
 """Gathers, and the check of their indices that runs first."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -11,6 +12,7 @@ from ..codegen.kernel import Frame, Kernel, Launch
 from ..codegen.values import I64, Index, Value, choose, maximum, minimum
 from ..codegen.vectors import Vectors
 from ..core.cpus import CPU
+from ..core.errors import OutOfRangeError
 from . import pointwise
 from .matrix import Matrix
 from .numbers import Layout, assemble, late, separate
@@ -37,10 +39,15 @@ def launch(problem: Gather, cpu: CPU, threads: int) -> Launch:
         * (30 + problem.columns / (1 if layouts[-1 if checks else 1].column_stride else 2))
     )
     kernel, arguments = (Bounds if checks else Gathering)(schedule), arguments + batch_arguments(problem.axes)
-    return Launch(kernel, tuple(range(len(layouts))), arguments, items * cut.tasks, cycles, may_fail=checks)
+    failure = partial(_out_of_range, problem) if checks else None
+    return Launch(kernel, tuple(range(len(layouts))), arguments, items * cut.tasks, cycles, failure=failure)
 
 
-def failed_index(problem: Gather, status: int) -> int:
+def _out_of_range(problem: Gather, node: str, status: int) -> Exception:
+    return OutOfRangeError.of(node, _failed_index(problem, status), problem.indexed[0][0])
+
+
+def _failed_index(problem: Gather, status: int) -> int:
     """The index that made `Bounds` give this status."""
     if not problem.indexed[0][0]:  # only then can 0 be at fault, which as a status would mean success
         return 0 if status == 1 else status

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from ..codegen.builder import Function
 from ..codegen.kernel import CACHE_LINE
-from ..codegen.values import Index, Value, choose, equal, minimum, select
+from ..codegen.values import Index, Size, Value, ceil_div, choose, equal, minimum, select
 from ..codegen.vectors import Vectors, join, resize
 from ..core.dtypes import DType
 
@@ -39,7 +39,7 @@ class Matrix(NamedTuple):
 
     def broadcast(self, vectors: Vectors, row: int, part: int) -> Value:
         """One part of an element of the first column, in every lane."""
-        return vectors.broadcast(self.element(row, 0), part)
+        return vectors.broadcast(self.element(row, 0), part, self.dtype)
 
     def known_by_rows(self) -> "Matrix":
         """For code that only runs when `by_rows` holds."""
@@ -54,9 +54,9 @@ def either(condition: Index, packed: Matrix, original: Matrix) -> Matrix:
     return Matrix.dense(address, packed.dtype, select(condition, packed.row_stride, original.row_stride))
 
 
-def padded_row(size: int) -> int:
+def padded_row(size: Size) -> Size:
     """The stride of packed rows of `size` bytes: an odd count of cache lines, to spread over all sets."""
-    return (-(-size // CACHE_LINE) | 1) * CACHE_LINE
+    return (ceil_div(size, CACHE_LINE) | 1) * CACHE_LINE
 
 
 def spans(f: Function, extent: Index, step: int, unroll: int = 1) -> Iterator[tuple[Index, Index]]:
@@ -78,9 +78,23 @@ def load_row(vectors: Vectors, source: Matrix, count: Index) -> Value:
     if source.by_rows is True:
         return vectors.load(source.address, source.dtype, count)
     single = vectors.narrowed(1)
+    if isinstance(source.column_stride, Value) and vectors.width > 1:
+        f = source.address.function
+        loaded = f.variable(f.value(0, vectors.type))
+        for case in f.cases(source.by_rows, equal(source.column_stride, 0)):
+            known = source._replace(column_stride=0 if case else source.dtype.itemsize)
+            loaded.set(load_row(vectors, known, count) if case < 2 else _gathered(vectors, source, count))
+        return loaded.get()
     if source.column_stride == 0:
         return vectors.pick(single.load(source.address, source.dtype, 1), [0] * vectors.width)
-    width = vectors.narrowed(count).width if isinstance(count, int) else vectors.width
+    return _gathered(vectors, source, count)
+
+
+def _gathered(vectors: Vectors, source: Matrix, count: Index) -> Value:
+    width, single = (
+        vectors.narrowed(count).width if isinstance(count, int) else vectors.width,
+        vectors.narrowed(1),
+    )
     elements = [single.load(source.element(0, minimum(i, count - 1)), source.dtype, 1) for i in range(width)]
     return resize(join(elements), vectors.type.lanes)
 
@@ -90,7 +104,7 @@ def store_row(vectors: Vectors, target: Matrix, vector: Value, count: int) -> No
         vectors.store(target.address, vector, count)
         return
     for column in range(count):
-        target.element(0, column).store(vectors.pick(vector, [column]))
+        vectors.narrowed(1).store(target.element(0, column), vectors.pick(vector, [column]), 1)
 
 
 def load_transposing(vectors: Vectors, source: Matrix, rows: int, columns: Index) -> list[Value]:

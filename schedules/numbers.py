@@ -8,7 +8,7 @@ import itertools
 from typing import Any, NamedTuple, TypeVar
 
 from ..codegen.builder import map_leaves
-from ..codegen.values import WORD, Index, Value
+from ..codegen.values import WORD, Index, Size, Value
 from ..core.dtypes import DType
 from .problem import Operand
 
@@ -19,8 +19,9 @@ class Late(int):
     """A number that is passed when the kernel runs."""
 
 
-def late(number: int, unless: bool = False) -> int:
-    return number if unless else Late(number)
+def late(number: Size, unless: bool = False) -> Size:
+    """A rule that runs in generated code has run-time values already."""
+    return number if unless or isinstance(number, Value) else Late(number)
 
 
 def separate(numbers: Numbers) -> tuple[Numbers, tuple[int, ...]]:

@@ -8,13 +8,12 @@ from typing import NamedTuple
 from ..codegen.builder import Function
 from ..codegen.formulas import Formula
 from ..codegen.kernel import CACHE_LINE, Frame, Kernel, Launch
-from ..codegen.values import Index, Value, minimum
+from ..codegen.values import Index, Value, ceil_div, minimum
 from ..codegen.vectors import Vectors
 from ..core.cpus import CPU
 from .matrix import Matrix, load_row, spans
 from .numbers import Layout, assemble, late, separate
 from .problem import Operand, Pointwise, count
-from .shapes import ceil_div
 from .worklist import Blocks, Worklist, batch_arguments
 
 TASK_ELEMENTS = 4096

@@ -1,12 +1,15 @@
 """The problems that kernels solve, as sizes and strides. Strides are in bytes."""
 
+import functools
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 from ..codegen.formulas import Formula
+from ..codegen.roster import EXTRAS, row_words
 from ..core.dtypes import DType, parts
+from ..core.packing import Format, Scaling
 
 
 class Operand(NamedTuple):
@@ -86,6 +89,8 @@ class Product:
     extras: tuple[Operand, ...] = ()
     # Whether B is one constant matrix, and if so whether anything but products reads it.
     weights: Literal["no", "own", "shared"] = "no"
+    scaling: Scaling | None = None  # B is a constant that is also to be had as int4
+    in_place: bool = False  # the epilogue reads C
     swapped: bool = False  # A and B are the node's second and first operands
 
     @property
@@ -94,7 +99,13 @@ class Product:
 
     @property
     def dtype(self) -> DType:
-        return self.c.dtype
+        """Of the sums."""
+        return self.epilogue.inputs[0] if self.epilogue else self.c.dtype
+
+    @property
+    def gathers(self) -> bool:
+        """Whether the sums cannot be kept in C."""
+        return self.in_place or self.dtype != self.c.dtype
 
     @property
     def order(self) -> tuple[int, ...]:
@@ -126,7 +137,8 @@ class Product:
 
     @property
     def item_bytes(self) -> int:
-        return (self.m * self.k + self.k * self.n + self.m * self.n) * self.dtype.itemsize
+        sizes = self.m * self.k, self.k * self.n, self.m * self.n
+        return sum(size * x.dtype.itemsize for size, x in zip(sizes, (self.a, self.b, self.c), strict=True))
 
     def transposed(self) -> "Product":
         """The same job as C' = B' A'."""
@@ -162,6 +174,55 @@ class Product:
         a, c, *extras = (operand._replace(row_stride=step // self.m) for operand, step in pairs)
         fixed, axes = self.fixed._replace(m=self.fixed.m and self.fixed.batch), merged(outer, len(pairs) + 1)
         return replace(self, m=self.m * extent, a=a, c=c, extras=tuple(extras), axes=axes, fixed=fixed)
+
+
+class Kind(NamedTuple):
+    """All that the code for a product in a roster depends on."""
+
+    a: DType
+    b: DType
+    sums: DType
+    c: DType
+    packed: Format | None
+    epilogue: Formula | None
+    scalars: tuple[bool, ...]  # which of its extras are one number
+
+
+@dataclass(frozen=True)
+class Group:
+    """The products that a roster lists."""
+
+    kinds: tuple[Kind, ...]
+    count: int
+    cycles: float
+
+    @functools.cached_property
+    def words(self) -> int:
+        return row_words(EXTRAS + max(len(kind.scalars) for kind in self.kinds))
+
+
+class Member(NamedTuple):
+    m: int
+    n: int
+    k: int
+    operands: tuple[Operand, ...]  # A, B, C and the extras
+    kind: Kind
+
+
+class Segments(NamedTuple):
+    offset_dtype: DType
+    offset_stride: int
+    weight_stride: int
+
+
+@dataclass(frozen=True)
+class Listing:
+    """The writing of a roster: of these members, or of segments of the only one."""
+
+    group: Group
+    members: tuple[Member, ...]
+    generated: bool  # no library is to run it
+    segments: Segments | None
 
 
 # In the problems below, the result is the last of the operands.

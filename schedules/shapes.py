@@ -4,6 +4,7 @@ import functools
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
+from ..codegen.values import Index, ceil_div, select
 from ..codegen.vectors import Vectors
 from ..core.cpus import CPU
 from .matrix import MAX_STRIP_VECTORS
@@ -22,16 +23,12 @@ class Tiling(NamedTuple):
     columns: tuple[Run, ...]
 
 
-def ceil_div(dividend: int, divisor: int) -> int:
-    return -(-dividend // divisor)
-
-
-def ladder(extent: int, sizes: Iterable[int], fixed: bool) -> tuple[Run, ...]:
+def ladder(extent: Index, sizes: Iterable[int], fixed: bool) -> tuple[Run, ...]:
     """Takes as many tiles of each size as fit. For a late extent, every size needs its code."""
     runs = []
     for size in sizes:
-        tiles, extent = divmod(extent, size)
-        if tiles or not fixed:
+        tiles, extent = extent // size, extent % size
+        if not fixed or tiles:
             runs.append(Run(size, late(tiles, fixed)))
     return tuple(runs)
 
@@ -41,16 +38,16 @@ def general_width(cpu: CPU) -> int:
     return cpu.vector_registers // 8
 
 
-def general(vectors: Vectors, m: int, n: int, m_fixed: bool, n_fixed: bool, flat: bool) -> Tiling:
+def general(vectors: Vectors, m: Index, n: Index, m_fixed: bool, n_fixed: bool, flat: bool) -> Tiling:
     """Tiles for any size. Six rows at most leave registers for their addresses; `flat` ones have two."""
     across = max(general_width(vectors.cpu), 4 * flat)
     if n_fixed:
-        across = min(across, ceil_div(n, vectors.width))
-    mr, nr = min(2 if flat else 6, _tallest(vectors, across)), across * vectors.width
+        across = min(across, ceil_div(int(n), vectors.width))
+    mr, nr = min(2 if flat else 6, tallest(vectors, across)), across * vectors.width
     rows = ladder(m, sorted({min(height, mr) for height in (6, 4, 2, 1)}, reverse=True), m_fixed)
     if n_fixed:
-        return Tiling(rows, ladder(n, (nr, n % nr or nr), True))
-    narrow = 0 < n % nr <= nr // 2
+        return Tiling(rows, ladder(n, (nr, int(n) % nr or nr), True))
+    narrow = select((n % nr > 0) & (n % nr <= nr // 2), 1, 0)
     return Tiling(rows, (Run(nr, late(ceil_div(n, nr) - narrow)), Run(nr // 2, late(narrow))))
 
 
@@ -104,11 +101,11 @@ def _tilings(vectors: Vectors, m: int, n: int) -> Iterator[Tiling]:
         for choice in choices:
             columns = tuple(Run(size, int(tiles)) for size, tiles in choice if tiles)
             widest = ceil_div(max(run.size for run in columns), vectors.width)
-            tallest = min(MAX_HEIGHT, _tallest(vectors, widest)) if widest <= MAX_STRIP_VECTORS else 0
+            highest = min(MAX_HEIGHT, tallest(vectors, widest)) if widest <= MAX_STRIP_VECTORS else 0
             counts = {
-                count for height in range(1, tallest + 1) for count in (ceil_div(m, height), m // height)
+                count for height in range(1, highest + 1) for count in (ceil_div(m, height), m // height)
             }
-            for tiles in sorted(count for count in counts if count and ceil_div(m, count) <= tallest):
+            for tiles in sorted(count for count in counts if count and ceil_div(m, count) <= highest):
                 yield Tiling(_balanced(m, tiles), columns)
 
 
@@ -119,14 +116,15 @@ def _balanced(extent: int, tiles: int) -> tuple[Run, ...]:
     return tuple(sorted(runs, key=lambda run: -int(run.tiles)))
 
 
-def _tallest(vectors: Vectors, across: int) -> int:
+def tallest(vectors: Vectors, across: int) -> int:
     """The most rows that a tile of so many vectors can keep in registers, beside a row of B and one of A."""
     free = vectors.cpu.vector_registers - 1 - vectors.spare_registers
-    return (free - across) // across
+    return (free - across) // across - bool(vectors.dot and vectors.dot.flips)
 
 
 def _tile_cycles(vectors: Vectors, height: int, across: int, depth: int, b_cycles: float) -> float:
     sums, loads, waiting = height * across, height + across, b_cycles * across / vectors.parts
+    depth = depth // vectors.dot.depth if vectors.dot else depth
     step = max(sums / PORTS, 1.3 * loads / PORTS, LATENCY, waiting) + 0.02 * loads + 0.04 * waiting
     stall = 25 if vectors.cpu.stalls_on_large_tiles and sums >= 10 else 0
     return depth * vectors.parts * step + 3 + stall

@@ -2,10 +2,12 @@
 
 import math
 
+from ..codegen.dot import dot_for
+from ..codegen.values import ceil_div
 from ..codegen.vectors import Vectors
 from ..core.cpus import CPU
 from .problem import Product
-from .shapes import PORTS, ceil_div
+from .shapes import PORTS
 
 MIN_TASK_CYCLES = 8000
 SHARED_LINE_CYCLES = 100
@@ -15,6 +17,8 @@ PLENTY = 16  # tasks for each thread, at which cutting items further gains nothi
 def cycles(product: Product, cpu: CPU) -> float:
     """A rough cost on one core: the arithmetic, or the traffic from a near cache."""
     arithmetic = product.multiply_adds / (Vectors.widest(cpu, product.dtype).type.lanes * PORTS)
+    if dot := product.converts and dot_for(cpu, product.a.dtype, product.b.dtype, product.dtype):
+        arithmetic /= dot.depth
     if product.epilogue:
         arithmetic += (
             product.epilogue.cycles * product.m * product.n * product.dtype.itemsize / cpu.vector_bytes

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from ..codegen.builder import Function
+from ..codegen.dot import dot_for
 from ..codegen.kernel import Frame, Kernel, Launch
 from ..codegen.values import Value
 from ..codegen.vectors import Vectors
@@ -26,8 +27,8 @@ def rejects(product: Product, cpu: CPU) -> str | None:
             return f"{name} = {extent} is above its limit of {MAX_EXTENT}"
     if not product.exact:
         return "the matrices' sizes are not fixed"
-    if product.converts:
-        return "the operands need converting"
+    if (dot := dot_for(cpu, product.a.dtype, product.b.dtype, product.dtype)) and product.dtype.kind == "f":
+        return f"the any-size kernel sums {dot.depth} products at a time, which rounds differently"
     if not rounds_alike(product):
         return "its complex sums would round differently from the any-size kernel's"
     product = product.oriented()
@@ -74,7 +75,8 @@ class Small(Kernel):
             self.emit_item(f, addresses, frame.scratch)
 
     def emit_item(self, f: Function, addresses: list[Value], scratch: Value) -> None:
-        vectors = Vectors.widest(f.cpu, self.c.dtype).narrowed(self.n)
+        dtype = self.epilogue.formula.inputs[0] if self.epilogue else self.c.dtype
+        vectors = Vectors.widest(f.cpu, dtype).narrowed(self.n)
         a, b, c = Matrix(addresses[0], *self.a), Matrix(addresses[1], *self.b), Matrix(addresses[2], *self.c)
         columns = pieces(self.n, vectors.width)
         b_rows = list(
@@ -87,7 +89,7 @@ class Small(Kernel):
             for (start, count), vector in zip(columns, tile[0], strict=True):
                 if self.epilogue:
                     vector = self.epilogue.bind(addresses[3:]).at(row, start).compute(vectors, count, vector)
-                store_row(vectors, c.at(row, start), vector, count)
+                store_row(vectors._replace(dtype=c.dtype), c.at(row, start), vector, count)
 
     def _load(self, vectors: Vectors, b: Matrix, columns: int) -> list[Value]:
         if b.by_rows or not b.T.by_rows:

@@ -1,14 +1,14 @@
 """The register tile, where the multiply-adds happen, and how an extent is cut into tiles."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple, TypeAlias
 
 from ..codegen.builder import Function, Variable
 from ..codegen.kernel import CACHE_LINE
-from ..codegen.maths import fma
 from ..codegen.values import Index, Value, maximum, minimum
 from ..codegen.vectors import Vectors
 from .matrix import Matrix
+from .panels import Reader, plain_reader
 
 Tile: TypeAlias = list[list[Value]]
 Span: TypeAlias = tuple[Index, Index]  # the first tile of some, and the one after the last
@@ -73,7 +73,7 @@ def multiply_step(
         updated = []
         for row, totals in enumerate(tile):
             factor = left(row, part)
-            updated.append([fma(factor, *pair) for pair in zip(turned, totals, strict=True)])
+            updated.append([vectors.multiply_add(factor, *pair) for pair in zip(turned, totals, strict=True)])
         tile = updated
     return tile
 
@@ -114,6 +114,17 @@ class Stream(NamedTuple):
 
     start: Value
     step_bytes: Index  # for each step of the sum
+    row_bytes: int = 0  # wanted at each step, or 0 for one stretch of up to `most_bytes` a step
+    most_bytes: int = CACHE_LINE // 2
+
+    def lines(self, steps: int) -> Iterable[Index]:
+        if not self.row_bytes:
+            return range(0, steps * self.most_bytes, CACHE_LINE)
+        return [
+            step * self.step_bytes + line
+            for step in range(steps)
+            for line in range(0, self.row_bytes, CACHE_LINE)
+        ]
 
 
 def multiply_panels(
@@ -125,40 +136,58 @@ def multiply_panels(
     loads: Sequence[tuple[int, int]],
     depth: Index,
     unroll: int,
-    ahead: Index = 0,
-    stream: Stream | None = None,
 ) -> Accumulators:
-    """The inner loop: `height` rows of A times the vectors of B that start at and span `loads`.
+    """`height` rows of A times the vectors of B that start at and span `loads`."""
+    totals = Accumulators(f, zeros(f, vectors, height, len(loads)))
+    accumulate(
+        f, vectors, totals, a, row_starts(a, range(height)), b, plain_reader(vectors, b, loads), depth, unroll
+    )
+    return totals
 
-    It prefetches each row of B `ahead` bytes on, if that is not 0.
-    """
+
+def row_starts(a: Matrix, rows: Iterable[Index]) -> list[Value]:
+    """Left to itself, LLVM recomputes these addresses in every pass of the inner loop."""
+    starts = [a.element(row, 0) for row in rows]
+    return [start.opaque() for start in starts] if isinstance(a.row_stride, Value) else starts
+
+
+def accumulate(
+    f: Function,
+    vectors: Vectors,
+    totals: Accumulators,
+    a: Matrix,
+    rows: Sequence[Value],
+    b: Matrix,
+    read: Reader,
+    depth: Index,
+    unroll: int,
+    streams: Sequence[Stream] = (),
+) -> None:
+    """The inner loop. `rows` are where the rows of A start. Further rows of `totals` are a dot's flipped 0."""
     assert isinstance(a.column_stride, int)
-    totals, step_bytes = Accumulators(f, zeros(f, vectors, height, len(loads))), a.column_stride
-    # Left to itself, LLVM recomputes these addresses in every pass. One offset serves all the rows.
-    rows = [a.element(row, 0) for row in range(height)]
-    if isinstance(a.row_stride, Value):
-        rows = [address.opaque() for address in rows]
-    offset, cursor = f.variable(0), f.variable(b.address)
-    fetched = stream and f.variable(stream.start)
+    step_bytes = a.column_stride
+    offset, cursor = f.variable(0), f.variable(b.address)  # one offset serves all the rows
+    fetched = [f.variable(stream.start) for stream in streams]
 
     def advance(steps: int) -> None:
-        if stream and fetched:
-            for line in range((steps + 1) // 2):
-                (fetched.get() + line * CACHE_LINE).prefetch()
-            fetched.set((fetched.get() + steps * stream.step_bytes).opaque())
-        tile, here = totals.get(), b._replace(address=cursor.get())
+        for stream, position in zip(streams, fetched, strict=True):
+            for line in stream.lines(steps):
+                (position.get() + line).prefetch()
+            position.set((position.get() + steps * stream.step_bytes).opaque())
+        tile, here = totals.get(), cursor.get()
         starts = [address + offset.get() for address in rows]
-        for step in range(steps):
-            right = [vectors.load(here.element(0, column), b.dtype, count) for column, count in loads]
-            if isinstance(ahead, Value) or ahead:
-                for line in range(0, sum(count for _, count in loads) * b.dtype.itemsize, CACHE_LINE):
-                    (here.address + ahead + line).prefetch()
-            left = [start + step * step_bytes for start in starts]
-            tile = multiply_step(vectors, tile, lambda row, part: vectors.broadcast(left[row], part), right)
-            here = here.at(1, 0)
+
+        def left(row: int, part: int) -> Value:
+            if row == len(rows):
+                return f.value(-0x7F7F7F80, vectors.type)
+            return vectors.broadcast(starts[row] + step * step_bytes, part, a.dtype)
+
+        for step in range(steps):  # noqa: B007
+            tile = multiply_step(vectors, tile, left, read(here))
+            here = here + b.row_stride
         totals.set(tile)
         offset.set((offset.get() + steps * step_bytes).opaque())
-        cursor.set(here.address.opaque())
+        cursor.set(here.opaque())
 
     whole = depth - depth % unroll if unroll > 1 else depth
     for steps, start, stop in ((unroll, 0, whole), (1, whole, depth))[: 1 + (unroll > 1)]:
@@ -168,4 +197,3 @@ def multiply_panels(
         end = stop * step_bytes
         for _ in f.repeat(lambda: offset.get().compare("ne", end), first=start < stop):
             advance(steps)
-    return totals

@@ -10,37 +10,40 @@
 The numbers come from `blocking`. None of them but `kc` changes the order of any sum.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from ..codegen.builder import Function
+from ..codegen.dot import Dot
 from ..codegen.kernel import CACHE_LINE, Frame, Kernel
-from ..codegen.values import Index, Value, equal, maximum, minimum, select
+from ..codegen.values import Index, Value, ceil_div, choose, equal, maximum, minimum, select
 from ..codegen.vectors import Vectors
+from ..core.dtypes import DType
+from ..core.packing import Format
 from . import pointwise
 from .matrix import Matrix, either, load_row, pack, write
 from .numbers import Layout, assemble
-from .pointwise import Expression, Fused
+from .panels import Segment, Strips, interleave, pack_rows, plain_reader, strip_at
+from .pointwise import Fused
 from .tile import (
     Accumulators,
     Run,
     Span,
     Stream,
+    accumulate,
     each_tile,
     even_depth,
-    multiply_panels,
     pieces,
     position,
+    row_starts,
     share,
+    zeros,
 )
 from .worklist import Blocks, Worklist
 
-SWEEP_ROWS = (
-    8  # of a row-major B are packed across all strips at once: few streams to read, long runs to write
-)
-
-
+# Of a row-major B are packed across all strips at once: few streams to read, long runs to write.
+SWEEP_ROWS = 8
 SHORT_EPILOGUE = 4  # cycles for each vector
 
 
@@ -50,7 +53,8 @@ class Scratch(NamedTuple):
     strip_bytes: Index
     a_panel: Index
     a_stride: Index
-    # Where sums gather when `kc` is short: threads that took turns at a cache line of C would crawl.
+    # Where sums gather if C has another dtype or is still to be read. They also do when `kc` is short,
+    # as threads that took turns at a cache line of C would crawl.
     c_panel: Index | None
     c_stride: Index
 
@@ -58,7 +62,7 @@ class Scratch(NamedTuple):
 class Prefetching(NamedTuple):
     next_b_bytes: Index  # of the next item's B, by each tile
     c: bool  # each tile's part of C, as the tile starts
-    b_ahead: Index  # a streamed B, so many bytes ahead, by the inner loop
+    b_ahead: Index | None  # a streamed B, so many bytes ahead, by the inner loop
     next_block: bool = False  # of a prepacked B, by the inner loop
 
 
@@ -69,6 +73,8 @@ class Schedule(NamedTuple):
     a: Layout
     b: Layout
     c: Layout
+    dtype: DType  # of the sums
+    dot: Dot | None
     width: int  # elements in a vector
     rows: tuple[Run, ...]
     columns: tuple[Run, ...]  # when n is late, the last strip may be wider than what is left of C
@@ -82,7 +88,7 @@ class Schedule(NamedTuple):
     scratch: Scratch
     prefetching: Prefetching
     epilogue: Fused | None
-    prepacked: int  # if not 0, B is already in strips of so many columns, each with all of k
+    prepacked: Format | None  # B is in strips already. Packing it again expands them
 
 
 @dataclass(frozen=True)
@@ -94,7 +100,9 @@ class Tiled(Kernel):
         sizes = (
             "this shape" if isinstance(s.m, int) else "any row count" if isinstance(s.n, int) else "any size"
         )
-        return f"{s.rows[0].size}x{s.columns[0].size} tiles for {sizes}"
+        steps = f", {s.dot.depth} steps to an instruction" if s.dot else ""
+        weights = ", unpacking int4" if s.prepacked and s.prepacked.dtype.name == "int4" else ""
+        return f"{s.rows[0].size}x{s.columns[0].size} tiles for {sizes}{steps}{weights}"
 
     def emit(self, f: Function, frame: Frame) -> None:
         schedule, arguments = assemble(self.schedule, frame.arguments)
@@ -103,7 +111,7 @@ class Tiled(Kernel):
             Task(f, schedule, frame.scratch, addresses, work.steps[1]).emit(row_block, column_block)
 
     def emit_item(self, f: Function, addresses: list[Value], scratch: Value) -> None:
-        schedule = self.schedule._replace(prefetching=Prefetching(0, False, 0))
+        schedule = self.schedule._replace(prefetching=Prefetching(0, False, None))
         Task(f, schedule, scratch, addresses, 0).emit(0, 0)
 
 
@@ -111,19 +119,20 @@ class Task:
     def __init__(
         self, f: Function, s: Schedule, scratch: Value, addresses: list[Value], b_step: Index
     ) -> None:
-        self.f, self.s, self.scratch, self.dtype = f, s, scratch, s.c.dtype
+        self.f, self.s, self.scratch, self.dtype = f, s, scratch, s.dtype
         self.a, self.b, self.c = (
             Matrix(addresses[0], *s.a),
             Matrix(addresses[1], *s.b),
             Matrix(addresses[2], *s.c),
         )
-        self.vectors = Vectors(f.cpu, self.dtype, s.width)
+        self.vectors = Vectors(f.cpu, self.dtype, s.width, s.dot)
+        self.weights = s.prepacked and Strips(self.b.address, s.prepacked, s.k)
         self.ragged = isinstance(s.n, Value)
         self.next_b = f.variable(self.b.address + b_step)
         self.epilogue = s.epilogue and s.epilogue.bind(addresses[3:])
         # A short epilogue runs on the tile in registers. A long one runs on each row of tiles while that is
         # in L1, so that its code is not repeated for every vector of every shape of tile.
-        whole_tiles = self.c.by_rows is True and not self.ragged and s.scratch.c_panel is None
+        whole_tiles = self.c.by_rows is True and not self.ragged and s.prefetching.b_ahead is None
         self.in_registers = bool(
             self.epilogue and whole_tiles and self.epilogue.formula.cycles <= SHORT_EPILOGUE
         )
@@ -132,10 +141,7 @@ class Task:
         f, s = self.f, self.s
         row_tiles = share(s.rows, row_block, s.blocks.rows)
         strips = share(s.columns, column_block, s.blocks.columns)
-        left, sums = position(s.columns, strips[0]), self.c
-        if s.scratch.c_panel is not None:
-            sums = Matrix.dense(self.scratch + s.scratch.c_panel, self.dtype, s.scratch.c_stride)
-            sums = sums.at(0, 0 - left)
+        corner = position(s.rows, row_tiles[0]), position(s.columns, strips[0])
         for start in f.range(0, s.k, s.kc):
             depth = even_depth(s.k, s.kc, start)
             for panel in _batches(f, row_tiles, s.panel_tiles):
@@ -144,98 +150,154 @@ class Task:
                     # A task's only group is still packed from the panel before.
                     only = equal(group[1] - group[0], strips[1] - strips[0])
                     for _ in f.when(s.panel_tiles is None or equal((panel[0] > row_tiles[0]) & only, 0)):
-                        self._pack_b(self.b.at(start, 0), depth, *group)
-                    self._tiles(a, sums, panel, group, start, depth)
-        if s.scratch.c_panel is not None:
-            write(f, self.vectors, sums.at(0, left), self.c.at(0, left), s.m, self._columns(strips), 0)
-            self._apply_epilogue(0, s.m, strips)
+                        self._pack_b(start, depth, *group)
+                    self._tiles(a, corner, panel, group, start, depth)
 
     def _columns(self, strips: Span) -> Index:
         return minimum(position(self.s.columns, strips[1]), self.s.n) - position(self.s.columns, strips[0])
 
-    def _tiles(self, a: Matrix, sums: Matrix, panel: Span, group: Span, start: Index, depth: Index) -> None:
+    def _tiles(self, a: Matrix, corner: Span, panel: Span, group: Span, start: Index, depth: Index) -> None:
         f, s = self.f, self.s
         last = start + depth >= s.k
         for tile, row, height in each_tile(f, s.rows, *panel):
+            sums = self._sums(corner, row, group)
             for strip, column, size in each_tile(f, s.columns, *group):
-                width, c = self._width(column, size), sums.at(row, column)
-                self._prefetch(c, height, size)
-                b = self._b_strip(start, column, strip - group[0], size, width)
-                stream = self._next_block(b, tile - panel[0], panel, group, depth, last)
-                totals = self._multiply(a.at(row, 0), b, height, size, depth, stream)
-                finish = self.epilogue.at(row, column) if self.epilogue and self.in_registers else None
-                self._store(
-                    totals, c, size, width if s.scratch.c_panel is None else size, start, finish, last
-                )
-            for _ in f.when(last if s.scratch.c_panel is None and not self.in_registers else False):
-                self._apply_epilogue(row, f.value(height), group)
+                width = self._width(column, size)
+                self._prefetch(self.c.at(row, column), height, size)
+                streams = self._next_block(start, column, size, tile - panel[0], panel, group, depth, last)
+                segments = self._segments(start, depth, column, strip - group[0], size, width)
+                totals = self._multiply(a.at(row, 0), segments, height, size, streams)
+                width = width if s.scratch.c_panel is None else size
+                self._store(totals, sums, row, column, size, width, start, last)
+            for _ in f.when(False if self.in_registers else last):
+                self._finish_rows(sums, row, f.value(height), group)
 
-    def _apply_epilogue(self, row: Index, height: Index, strips: Span) -> None:
-        if self.epilogue:
-            left = position(self.s.columns, strips[0])
-            c = self.c.at(row, left)
-            self.f.call_shared(
-                pointwise.apply, self.epilogue.at(row, left).after(c), c, height, self._columns(strips)
-            )
-
-    def _b_strip(self, start: Index, column: Index, index: Index, size: int, width: Index) -> Matrix:
+    def _sums(self, corner: Span, row: Index, group: Span) -> Matrix:
+        """Where they gather, numbered as C is. With one block of k, each row of tiles reuses one place."""
         s = self.s
-        if s.prepacked:
-            strips = Matrix.dense(self.b.address, self.dtype, s.prepacked * self.dtype.itemsize)
-            return strips.at(start, column * s.k)
-        return either((s.pack_b > 0) | (width < size), self._strip(index, size), self.b.at(start, column))
+        if s.scratch.c_panel is None:
+            return self.c
+        single = s.k <= s.kc
+        top, left = select(single, row, corner[0]), select(single, position(s.columns, group[0]), corner[1])
+        return Matrix.dense(self.scratch + s.scratch.c_panel, self.dtype, s.scratch.c_stride).at(
+            0 - top, 0 - left
+        )
+
+    def _finish_rows(self, sums: Matrix, row: Index, height: Index, strips: Span) -> None:
+        left, columns = position(self.s.columns, strips[0]), self._columns(strips)
+        source, c = sums.at(row, left), self.c.at(row, left)
+        if self.epilogue:
+            self.f.call_shared(pointwise.apply, self.epilogue.at(row, left).after(source), c, height, columns)
+        elif sums is not self.c:
+            self.f.call_shared(write, self.vectors, source, c, height, columns, 0)
+
+    def _segments(
+        self, start: Index, depth: Index, column: Index, index: Index, size: int, width: Index
+    ) -> Iterator[Segment]:
+        s = self.s
+        if self.weights and not s.pack_b:
+            return self.weights.segments(self.f, self.vectors, start, depth, column, size)
+        loads = pieces(size, s.width)
+        if s.pack_b is True:  # strips are padded, which spares the last vector a mask
+            loads = [(first, s.width) for first, _ in loads]
+        packed = True if s.pack_b is True else (s.pack_b > 0) | (width < size)
+        b = either(packed, self._strip(index, size), self.b.at(start, column))
+        return iter([Segment(0, depth, b, plain_reader(self.vectors, b, loads))])
 
     def _next_block(
-        self, b: Matrix, turn: Index, panel: Span, group: Span, depth: Index, last: Index
-    ) -> Stream | None:
+        self,
+        start: Index,
+        column: Index,
+        size: int,
+        turn: Index,
+        panel: Span,
+        group: Span,
+        depth: Index,
+        last: Index,
+    ) -> list[Stream]:
         """Weights come from far away, so each row of tiles fetches its share of the strip used next."""
         s = self.s
-        if not s.prefetching.next_block:
-            return None
-        onwards = select(last, (group[1] - group[0] - 1) * s.k + depth, depth)
-        step_bytes = b.row_stride // maximum(panel[1] - panel[0], 2) + 1
-        return Stream(b.element(onwards, 0) + turn * depth * step_bytes, step_bytes)
+        if (ahead := s.prefetching.b_ahead) is not None and (isinstance(ahead, Value) or ahead):
+            return [
+                Stream(self.b.element(start, column) + ahead, self.b.row_stride, size * self.b.dtype.itemsize)
+            ]
+        if not (s.prefetching.next_block and self.weights):
+            return []
+        form, here = self.weights.form, self.weights.rows(start, column)
+        next_group = self.weights.rows(0, column).address + (group[1] - group[0]) * self.weights.strip_bytes
+        onwards = choose(last, next_group, here.element(depth // form.depth, 0))
+        step_bytes = form.row_bytes // maximum(panel[1] - panel[0], 2) + 1
+        first = onwards + turn * (depth // form.depth) * step_bytes
+        return [Stream(first, step_bytes, most_bytes=min(CACHE_LINE, form.row_bytes) // 2)]
 
     def _width(self, column: Index, size: int) -> Index:
         return minimum(size, self.s.n - column) if self.ragged else size
 
     def _strip(self, index: Index, size: int) -> Matrix:
-        row_bytes = len(pieces(size, self.s.width)) * self.s.width * self.dtype.itemsize
-        return Matrix.dense(self.scratch + index * self.s.scratch.strip_bytes, self.dtype, row_bytes)
+        s, width = self.s, len(pieces(size, self.s.width)) * self.s.width
+        # A strip that may stand in for B in place has B's dtype.
+        dtype = s.dot.b if s.dot else self.dtype if s.pack_b is True else self.b.dtype
+        form = Format(dtype, width, s.dot.depth if s.dot else 1)
+        address = self.scratch + index * s.scratch.strip_bytes
+        return strip_at(address, form) if s.dot else Matrix.dense(address, dtype, width * dtype.itemsize)
 
-    def _pack_b(self, b: Matrix, depth: Index, first: Index, last: Index) -> None:
+    def _pack_b(self, start: Index, depth: Index, first: Index, last: Index) -> None:
         f, s = self.f, self.s
-        whole = minimum(last, s.n // s.columns[0].size) if self.ragged else last
+        if self.weights:
+            for strip, column, size in each_tile(f, s.columns, first, last) if s.pack_b else ():
+                self.weights.expand(
+                    f, self.vectors, start, depth, column, size, self._strip(strip - first, size)
+                )
+            return
+        b, whole = self.b.at(start, 0), minimum(last, s.n // s.columns[0].size) if self.ragged else last
         sweep = select(b.by_rows, SWEEP_ROWS, depth)
         for _ in f.when(s.pack_b > 0):
             for row in f.range(0, depth, sweep):
                 rows = even_depth(depth, sweep, row) if sweep is not depth else depth
                 runs = s.columns[:1] if self.ragged else s.columns
                 for strip, column, size in each_tile(f, runs, first, whole):
-                    target = self._strip(strip - first, size).at(row, 0)
-                    pack(f, self.vectors, b.at(row, column), target, rows, size)
+                    target = self._strip(strip - first, size)
+                    if s.dot:
+                        interleave(f, s.dot, b.at(row, column), target.at(row // s.dot.depth, 0), rows, size)
+                    else:
+                        pack(
+                            f,
+                            self.vectors._replace(dtype=target.dtype),
+                            b.at(row, column),
+                            target.at(row, 0),
+                            rows,
+                            size,
+                        )
         if self.ragged:  # a last strip that is cut short is always packed, so that tiles load whole vectors
             for strip, column, size in each_tile(f, s.columns, whole, last):
                 target = self._strip(strip - first, size)
-                self._pack_shared(b.at(0, column), target, depth, self._width(column, size))
+                self._pack_shared(interleave, b.at(0, column), target, depth, self._width(column, size))
 
-    def _pack_shared(self, source: Matrix, target: Matrix, rows: Index, columns: Index) -> None:
+    def _pack_shared(
+        self, for_dot: Callable[..., None], source: Matrix, target: Matrix, rows: Index, columns: Index
+    ) -> None:
         target = target._replace(row_stride=self.f.value(target.row_stride))
-        self.f.call_shared(pack, Vectors.widest(self.f.cpu, self.dtype), source, target, rows, columns)
+        vectors = Vectors.widest(self.f.cpu, self.dtype)._replace(dtype=target.dtype)
+        packer, how = (for_dot, self.s.dot) if self.s.dot else (pack, vectors)
+        self.f.call_shared(packer, how, source, target, rows, columns)
 
     def _pack_a(self, a: Matrix, depth: Index, first: Index, last: Index) -> Matrix:
         """Gives the matrix to read in place of A, with its rows numbered as A's are."""
-        s = self.s
-        panel = Matrix.dense(self.scratch + s.scratch.a_panel, self.dtype, s.scratch.a_stride)
-        top = position(s.rows, first)
+        s, top = self.s, position(self.s.rows, first)
+        panel = Matrix.dense(
+            self.scratch + s.scratch.a_panel, s.dot.a if s.dot else self.dtype, s.scratch.a_stride
+        )
         for _ in self.f.when(s.pack_a > 0):
-            self._pack_shared(a.at(top, 0), panel, position(s.rows, last) - top, depth)
-        return either(s.pack_a > 0, panel.at(0 - top, 0), a)
+            self._pack_shared(pack_rows, a.at(top, 0), panel, position(s.rows, last) - top, depth)
+        # For a dot, the steps that share a lane are read as one number.
+        return either(
+            s.pack_a > 0, Matrix.dense(panel.address, self.dtype, panel.row_stride).at(0 - top, 0), a
+        )
 
     def _prefetch(self, c: Matrix, height: int, size: int) -> None:
         f, s = self.f, self.s
         if s.prefetching.c:
-            row_bytes = size * self.dtype.itemsize
+            row_bytes = size * c.dtype.itemsize
             for row in range(height):
                 for last_byte in range(row_bytes - 1, -1, -CACHE_LINE):
                     (c.element(row, 0) + last_byte).prefetch()
@@ -245,34 +307,39 @@ class Task:
         self.next_b.set(start + s.prefetching.next_b_bytes)
 
     def _multiply(
-        self, a: Matrix, b: Matrix, height: int, size: int, depth: Index, stream: Stream | None
+        self, a: Matrix, segments: Iterator[Segment], height: int, size: int, streams: list[Stream]
     ) -> Accumulators:
-        s, loads = self.s, pieces(size, self.s.width)
-        if s.prepacked:  # a flat tile spans several strips
-            loads = [
-                (column % s.prepacked + (column - column % s.prepacked) * int(s.k), s.width)
-                for column, _ in loads
-            ]
-        elif s.pack_b is True:  # strips are padded, which spares the last vector a mask
-            loads = [(column, s.width) for column, _ in loads]
+        f, s, flips = self.f, self.s, bool(self.s.dot and self.s.dot.flips)
         # Unrolling the tiles at the edges would cost more in compiling than it saves.
         tall = height == s.rows[0].size or (isinstance(s.m, int) and s.m < 64) or (s.prepacked and height > 2)
         unroll = s.unroll if tall and size == s.columns[0].size else min(s.unroll, 2)
-        return multiply_panels(
-            self.f, self.vectors, a, b, height, loads, depth, unroll, s.prefetching.b_ahead, stream
+        totals = Accumulators(f, zeros(f, self.vectors, height + flips, len(pieces(size, s.width))))
+        for offset, steps, b, read in segments:
+            rows, steps = (
+                row_starts(a.at(0, offset), range(height)),
+                ceil_div(steps, s.dot.depth if s.dot else 1),
+            )
+            ahead = [stream._replace(start=stream.start + offset * stream.step_bytes) for stream in streams]
+            accumulate(f, self.vectors, totals, a, rows, b, read, steps, unroll, ahead)
+        if not flips:
+            return totals
+        *tile, excess = totals.get()
+        return Accumulators(
+            f, [[total - extra for total, extra in zip(row, excess, strict=True)] for row in tile]
         )
 
     def _store(
         self,
         totals: Accumulators,
-        c: Matrix,
+        sums: Matrix,
+        row: Index,
+        column: Index,
         size: int,
         width: Index,
         add: Index,
-        finish: Expression | None,
         last: Index,
     ) -> None:
-        f, vectors, columns = self.f, self.vectors, pieces(size, self.s.width)
+        f, vectors, columns, c = self.f, self.vectors, pieces(size, self.s.width), sums.at(row, column)
         height, row_bytes = len(totals.get()), len(columns) * vectors.width * self.dtype.itemsize
         # A tile that C cannot take as it stands goes through a buffer.
         detour = select(c.by_rows, width, 0) < size
@@ -282,12 +349,19 @@ class Task:
             totals.change(
                 lambda i, j, total: load_row(vectors, target.at(i, columns[j][0]), columns[j][1]) + total
             )
-        if finish:
-            for _ in f.when(last):
-                totals.change(
-                    lambda i, j, total: finish.at(i, columns[j][0]).compute(vectors, columns[j][1], total)
-                )
-        totals.store(vectors, target, columns)
+        for finishing in f.branch(last if self.in_registers else False):
+            if not (finishing and self.epilogue):
+                totals.store(vectors, target, columns)
+                continue
+            finish, results = self.epilogue.at(row, column), vectors._replace(dtype=self.c.dtype)
+            tile = [
+                [
+                    finish.at(i, first).compute(vectors, count, total)
+                    for (first, count), total in zip(columns, line, strict=True)
+                ]
+                for i, line in enumerate(totals.get())
+            ]
+            Accumulators(f, tile).store(results, self.c.at(row, column), columns)
         for _ in f.when(detour):
             source = buffer._replace(row_stride=f.value(row_bytes))
             f.call_shared(write, vectors, source, c, f.value(height), f.value(width), add)

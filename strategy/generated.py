@@ -8,7 +8,8 @@ from ..core.cpus import CPU
 from ..core.target import Target
 from ..schedules import blocking, chain, gather, lines, pointwise, rows, small
 from ..schedules.attention import single, strips
-from .row import GENERAL, SPECIALISED, Row
+from ..schedules.groups import drawing, filling
+from .row import GENERAL, GROUP_OPS, SPECIALISED, Row
 
 
 def _row(
@@ -35,6 +36,8 @@ ROWS = (
     _row("batch_matmul.llvm.small", SPECIALISED, small.launch, small.rejects),
     _row("batch_matmul.llvm.direct", SPECIALISED, blocking.direct, blocking.rejects_direct),
     _row("batch_matmul.llvm.blocked", GENERAL, blocking.blocked),
+    *(_row(f"{op}.llvm", GENERAL, drawing.launch) for op in GROUP_OPS),
+    _row("roster.llvm", GENERAL, filling.launch),
     _row("attention.llvm.single", SPECIALISED, single.launch, single.rejects),
     _row("attention.llvm.strips", GENERAL, strips.launch),
     *(_row(f"{op}.llvm", GENERAL, pointwise.launch) for op in ("pointwise", "copy")),

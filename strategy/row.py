@@ -8,6 +8,7 @@ from ..codegen.kernel import Launch
 from ..core.target import Target
 
 LIBRARY, SPECIALISED, GENERAL = 30, 20, 10
+GROUP_OPS = ("grouped_matmul", "segment_matmul")
 
 
 @dataclass(frozen=True, eq=False)

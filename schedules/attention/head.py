@@ -8,14 +8,14 @@ from typing import NamedTuple
 from ...codegen import maths
 from ...codegen.builder import Function
 from ...codegen.kernel import Frame, Kernel, Launch
-from ...codegen.values import Index, Value, choose, minimum
+from ...codegen.values import Index, Value, ceil_div, choose, minimum
 from ...codegen.vectors import Vectors
 from ...core.cpus import CPU
 from ..lines import finite_or_zero, scaled, softmax_scale
 from ..matrix import Matrix, load_row
 from ..numbers import Layout, assemble, late, separate
 from ..problem import Attention, count
-from ..shapes import PORTS, ceil_div, general_width, ladder
+from ..shapes import PORTS, general_width, ladder
 from ..tile import each_tile, multiply_panels, pieces, tile_count
 from ..worklist import Blocks, Worklist, batch_arguments
 

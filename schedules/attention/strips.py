@@ -7,12 +7,11 @@ from dataclasses import dataclass
 
 from ...codegen import maths
 from ...codegen.kernel import Launch
-from ...codegen.values import Index, Value, choose, minimum
+from ...codegen.values import Index, Value, ceil_div, choose, minimum
 from ...codegen.vectors import Vectors, join, resize
 from ...core.cpus import CPU
 from ..matrix import Matrix, load_row, pack
 from ..problem import Attention, count
-from ..shapes import ceil_div
 from ..tile import Accumulators, multiply_panels, pieces
 from ..tiled import SWEEP_ROWS
 from .head import BLOCK_KEYS, STRIP_VECTORS, Block, Form, Head, groups, launch_form, value_strip

@@ -6,11 +6,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from ...core.errors import UnavailableError
-from ...core.target import Target
-from ...schedules.problem import Product
+from ..row import GROUP_OPS, Row
 from ..row import LIBRARY as PRIORITY
-from ..row import Row
-from . import gemm
+from . import calling, gemm, group
 from .library import Binding, Library
 
 # How builds spell their routines, and how wide their integers are sure to be.
@@ -44,7 +42,7 @@ def _places() -> Iterator[str]:
 
 def _bind(path: str, handle: ctypes.CDLL) -> Binding:
     for spelling, bits in _SPELLINGS:
-        symbols = {f"{letter}gemm": spelling.format(f"{letter}gemm") for letter in gemm.LETTERS.values()}
+        symbols = {f"{letter}gemm": spelling.format(f"{letter}gemm") for letter in calling.LETTERS.values()}
         if all(hasattr(handle, symbol) for symbol in symbols.values()):
             return Binding(path, _title(path), symbols, bits, handle)
     raise UnavailableError(f"{path}: no cblas_sgemm, cblas_dgemm, cblas_cgemm and cblas_zgemm")
@@ -60,17 +58,27 @@ def _title(path: str) -> str:
 LIBRARY = Library("cblas", "Install one, such as OpenBLAS with `apt install libopenblas0`", _places, _bind)
 
 
-def _summary(product: Product, target: Target) -> str:
-    binding, routine = LIBRARY.if_open(), gemm.routine(product.dtype)
-    return f"{binding.symbols[routine]}, {binding.title}" if binding else f"cblas_{routine}"
+def _summary(routine: calling.Routine) -> str:
+    binding = LIBRARY.if_open()
+    return f"{binding.symbols[routine.name]}, {binding.title}" if binding else f"cblas_{routine.name}"
 
 
 ROWS = (
     Row(
         "batch_matmul.cblas",
         PRIORITY,
-        lambda product, _: gemm.rejects(product, LIBRARY.if_open()),
-        _summary,
+        lambda product, _: gemm.rejects(product, LIBRARY.if_open(), narrow_types=False),
+        lambda product, _: _summary(gemm.routine(product)),
         lambda product, target, _: gemm.launch(product, target.cpu, LIBRARY.open(), batched=False),
+    ),
+    *(
+        Row(
+            f"{op}.cblas",
+            PRIORITY,
+            lambda problem, _: group.rejects(problem, LIBRARY.if_open(), narrow_types=False),
+            lambda problem, _: _summary(group.routine(problem)),
+            lambda problem, target, _: group.launch(problem, target.cpu, LIBRARY.open()),
+        )
+        for op in GROUP_OPS
     ),
 )

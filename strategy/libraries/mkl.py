@@ -1,4 +1,4 @@
-"""Intel's oneMKL, through its strided batch routines."""
+"""Intel's oneMKL, through its strided batch and group routines."""
 
 import contextlib
 import ctypes
@@ -7,23 +7,29 @@ import re
 import sys
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
+
+import numpy as np
 
 from ...codegen.kernel import Launch
 from ...core.errors import UnavailableError
 from ...core.target import Target
 from ...schedules.problem import Product
+from ..row import GROUP_OPS, Row
 from ..row import LIBRARY as PRIORITY
-from ..row import Row
-from . import gemm
+from . import calling, gemm, group
 from .library import Binding, Library
 
 # The plain names take whichever integers the user's MKL_INTERFACE_LAYER says. These always take 64 bits.
 SYMBOLS = {
-    **{f"{letter}gemm": f"cblas_{letter}gemm_batch_strided_64" for letter in gemm.LETTERS.values()},
+    **{f"{letter}gemm": f"cblas_{letter}gemm_batch_strided_64" for letter in calling.LETTERS.values()},
+    **{f"{letter}gemm_group": f"cblas_{letter}gemm_batch_64" for letter in calling.LETTERS.values()},
+    **{name: f"cblas_{name}_64" for name in calling.NARROW.values()},
     "get_threads": "MKL_Get_Max_Threads",
     "set_threads": "MKL_Set_Num_Threads_Local",
     "version": "MKL_Get_Version_String",
 }
+_BYTES = "gemm_s8u8s32"
 _PATTERN = "libmkl_rt.so*"
 
 
@@ -48,27 +54,71 @@ def _bind(path: str, handle: ctypes.CDLL) -> Binding:
     text = ctypes.create_string_buffer(256)
     handle[SYMBOLS["version"]](text, len(text) - 1)
     version = re.search(r"Version ([\d.]+)", text.value.decode(errors="replace"))
-    return Binding(path, f"MKL {version[1]}" if version else "MKL", SYMBOLS, 64, handle)
+    symbols = {
+        name: symbol for name, symbol in SYMBOLS.items() if name != _BYTES or _is_exact(handle[symbol])
+    }
+    return Binding(path, f"MKL {version[1]}" if version else "MKL", symbols, 64, handle)
+
+
+def _is_exact(routine: Any) -> bool:
+    """Without VNNI it may saturate pairs of products at 16 bits. Sizes choose its kernel, so several are tried."""
+    wide, flags = ctypes.c_int64, (calling.ROW_MAJOR, *[calling.NO_TRANSPOSE] * 2, calling.FIXED_OFFSET)
+    for m, n, k in ((1, 1, 2), (1, 64, 601), (48, 48, 601)):
+        a, b, c = np.full((m, k), 255, np.uint8), np.full((k, n), 127, np.int8), np.zeros((m, n), np.int32)
+        operands = a.ctypes, wide(k), 0, b.ctypes, wide(n), 0, ctypes.c_float(0), c.ctypes, wide(n)
+        routine(
+            *flags, wide(m), wide(n), wide(k), ctypes.c_float(1), *operands, ctypes.byref(ctypes.c_int32())
+        )
+        if (c != 255 * 127 * k).any():
+            return False
+    return True
 
 
 LIBRARY = Library("mkl", "Install it with `pip install mkl` (x86-64 only)", _places, _bind)
 
 
-def _rejects(product: Product, target: Target) -> str | None:
-    if target.cpu.architecture != "x86_64":
-        return "MKL runs only on x86-64"
-    return gemm.rejects(product, LIBRARY.if_open())
+def _elsewhere(target: Target) -> str | None:
+    return None if target.cpu.architecture == "x86_64" else "MKL runs only on x86-64"
 
 
-def _summary(product: Product, target: Target) -> str:
+def _summary(*routines: str) -> str:
+    """Names the first of them that it has."""
     binding = LIBRARY.if_open()
-    return f"{SYMBOLS[gemm.routine(product.dtype)]}, {binding.title if binding else 'MKL'}"
+    return f"{next(SYMBOLS[name] for name in routines if name in SYMBOLS)}, {binding.title if binding else 'MKL'}"
+
+
+def _thread_control(threads: int) -> tuple[int, ...]:
+    binding = LIBRARY.open()
+    return binding.address("get_threads"), binding.address("set_threads"), threads
 
 
 def _launch(product: Product, target: Target, threads: int) -> Launch:
-    binding = LIBRARY.open()
-    control = binding.address("get_threads"), binding.address("set_threads"), threads
-    return gemm.launch(product, target.cpu, binding, batched=True, thread_control=control)
+    batched = gemm.routine(product).name not in calling.NARROW.values()
+    return gemm.launch(product, target.cpu, LIBRARY.open(), batched, _thread_control(threads))
 
 
-ROWS = (Row("batch_matmul.mkl", PRIORITY, _rejects, _summary, _launch),)
+ROWS = (
+    Row(
+        "batch_matmul.mkl",
+        PRIORITY,
+        lambda product, target: (
+            _elsewhere(target) or gemm.rejects(product, LIBRARY.if_open(), narrow_types=True)
+        ),
+        lambda product, _: _summary(gemm.routine(product).name),
+        _launch,
+    ),
+    *(
+        Row(
+            f"{op}.mkl",
+            PRIORITY,
+            lambda problem, target: (
+                _elsewhere(target) or group.rejects(problem, LIBRARY.if_open(), narrow_types=True)
+            ),
+            lambda problem, _: _summary(f"{group.routine(problem).name}_group", group.routine(problem).name),
+            lambda problem, target, threads: group.launch(
+                problem, target.cpu, LIBRARY.open(), _thread_control(threads)
+            ),
+        )
+        for op in GROUP_OPS
+    ),
+)

@@ -1,0 +1,87 @@
+"""The arguments of a call on lists of matrices."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..core.errors import ArgumentError
+
+_LISTS = (list, tuple)
+
+
+class Problems(NamedTuple):
+    """Each field is a tuple with an item for each problem, or else one item for all."""
+
+    a: Any
+    b: Any
+    c: Any
+    transpose_a: Any = False
+    transpose_b: Any = False
+    alpha: Any = 1
+    beta: Any = 0
+    a_zero_point: Any = None
+    b_zero_point: Any = None
+    epilogue: Any = None
+    extras: Any = None
+    centring: Any = None  # what the zero points come to: the arguments of `integers.centred`
+
+    @staticmethod
+    def of(name: str, a: Any, b: Any, out: Any, *options: Any) -> "Problems":
+        """Tuples of our own also keep the arrays alive, whatever other threads do to the user's lists."""
+        operands = (
+            _listed(name, "a", a),
+            _listed(name, "b", b),
+            None if out is None else _listed(name, "out", out),
+        )
+        problems = Problems(*operands, *[tuple(x) if isinstance(x, _LISTS) else x for x in options])
+        if type(problems.alpha) is np.ndarray or type(problems.beta) is np.ndarray:
+            problems = problems._replace(alpha=_numbers(problems.alpha), beta=_numbers(problems.beta))
+        if not (problems.extras is None or type(problems.extras) is tuple):
+            raise ArgumentError(f"{name}: extras must be a list with an entry for each problem")
+        count = len(operands[0])
+        for field in problems:
+            if type(field) is tuple and len(field) != count:
+                what = next(key for key, value in problems._asdict().items() if value is field)
+                raise ArgumentError(
+                    f"{name}: there are {count} problems, but {'out' if what == 'c' else what} has {len(field)} entries"
+                )
+        return problems
+
+    def at(self, index: int) -> "Problems":
+        """One problem, with bare operands."""
+        return Problems(*[field[index] if type(field) is tuple else field for field in self])
+
+    def taken(self, indices: Sequence[int]) -> "Problems":
+        """Some problems that have the same flags and epilogue."""
+        some = Problems(*[tuple([x[i] for i in indices]) if type(x) is tuple else x for x in self])
+        first = self.at(indices[0])
+        flips = {"transpose_a": bool(first.transpose_a), "transpose_b": bool(first.transpose_b)}
+        return some._replace(**flips, epilogue=first.epilogue)
+
+
+def extras_of(entry: Any) -> tuple[Any, ...]:
+    """One problem's. A Python float must not make the post-ops run in float64, if float32 holds it."""
+    items = () if entry is None else entry if isinstance(entry, _LISTS) else (entry,)
+    return tuple(
+        [
+            np.float32(x) if type(x) is float and abs(x) < 1e38 and float(np.float32(x)) == x else x
+            for x in items
+        ]
+    )
+
+
+def flag(what: str, given: Any) -> bool:
+    if not isinstance(given, int | np.bool_) or given not in (False, True):
+        raise ArgumentError(f"{what}: a transpose flag is True or False, got {given!r}")
+    return bool(given)
+
+
+def _listed(name: str, what: str, given: Any) -> tuple[Any, ...]:
+    if not isinstance(given, _LISTS) and not (isinstance(given, np.ndarray) and given.ndim == 3):
+        raise ArgumentError(f"{name}: {what} must be a list of matrices, got {type(given).__name__}")
+    return tuple(given)
+
+
+def _numbers(given: Any) -> Any:
+    return given if type(given) is not np.ndarray else tuple(given.tolist()) if given.ndim else given.item()

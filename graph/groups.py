@@ -1,0 +1,118 @@
+"""Products that differ in size. Each of a group is a node of its own, and lowering runs them together."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from ..core.dtypes import FLOAT32, FLOAT64, INT32, INT64, DType, as_dtype, widened
+from ..core.errors import ArgumentError, DTypeError, ShapeError
+from ..core.sizes import show
+from . import pointwise, products
+from .value import Value
+
+
+def dtypes(
+    what: str, a: DType, b: DType | None, k: Any, out_dtype: DTypeLike | None, post_ops: bool
+) -> tuple[DType, DType]:
+    """Of the sums and of the result. After post-ops, any real sums may be stored as any dtype."""
+    summed = FLOAT32 if b is None else b
+    if not post_ops:
+        dtype = products.result_dtype(what, a, b, out_dtype)
+        return products.summed_in(a, summed, dtype, k), dtype
+    natural = products.result_dtype(what, a, b, None)
+    exact = (
+        FLOAT32
+        if products.exact_depth(a, summed) > 0
+        else INT64
+        if widened(natural).kind in "biu"
+        else natural
+    )
+    return products.summed_in(a, summed, exact, k), natural if out_dtype is None else as_dtype(
+        out_dtype, f"{what}: out_dtype"
+    )
+
+
+def member(what: str, a: Value, b: Value, sums: DType) -> Value:
+    check(what, a, b)
+    return a.graph.add("grouped_matmul", (a, b), (a.shape[0], b.shape[1]), sums)
+
+
+def check(what: str, a: Value, b: Value) -> None:
+    what = f"{what} of {show(a.shape)} x {show(b.shape)}"
+    if a.ndim != 2 or b.ndim != 2:
+        raise ShapeError(f"{what}: both must be matrices")
+    a.graph.same(a.shape[1], b.shape[0], what, "the summed sizes must be equal")
+
+
+def factor_dtype(sums: DType, *factors: Any) -> DType:
+    """Of alpha and beta. Whole ones keep integer sums exact."""
+    given = [np.asarray(factor) for factor in factors]
+    if any(factor.dtype.kind == "c" for factor in given) and sums.kind != "c":
+        raise DTypeError(f"a complex alpha or beta needs complex operands, and these are summed in {sums}")
+    if sums.kind != "i":
+        return sums
+    return (
+        INT64
+        if all(((abs(factor) < 2**31) & (factor == np.round(factor))).all() for factor in given)
+        else FLOAT64
+    )
+
+
+def scaled(sums: Value, alpha: Value | int, beta: Value | int, c: Value | None) -> Value:
+    """alpha sums + beta c. A factor of 0 or 1 comes as that int, and what 0 multiplies is not read."""
+    if isinstance(alpha, Value):
+        sums = alpha * sums
+    elif not alpha:
+        sums = pointwise.apply("where", False, sums, 0)
+    if not isinstance(beta, Value) and not beta:
+        return sums
+    assert c is not None
+    term = c if not isinstance(beta, Value) else beta * c
+    return sums + (term.astype(INT64) if term.dtype == INT32 and not isinstance(beta, Value) else term)
+
+
+def finished(
+    y: Value,
+    narrow: bool,
+    epilogue: Callable[..., Any] | None,
+    extras: Sequence[Value],
+    dtype: DType,
+    asked: bool,
+) -> Value:
+    """The post-ops and the store. With `narrow` operands, post-ops run in float32."""
+    shape = y.shape
+    if epilogue is not None:
+        y = y.astype(FLOAT32) if narrow else y
+        result = epilogue(y, *extras)
+        if not isinstance(result, Value) or len(result.shape) != 2:
+            raise ArgumentError(
+                f"an epilogue must return a tensor with the shape of its first argument, got {result!r}"
+            )
+        for size, wanted in zip(result.shape, shape, strict=True):
+            y.graph.same(
+                size,
+                wanted,
+                f"an epilogue's result of {show(result.shape)}",
+                "it must keep the product's shape",
+            )
+        y = pointwise.widen(y.graph.lift(result))
+    if asked and widened(dtype).kind in "iu" and y.dtype != dtype:
+        return pointwise.saturate(y, dtype)
+    return products.stored(y, dtype, asked)
+
+
+def segment_matmul(x: Value, w: Value, offsets: Value, out_dtype: DTypeLike | None = None) -> Value:
+    what = f"segment_matmul of {show(x.shape)} x {show(w.shape)} at offsets of {show(offsets.shape)}"
+    if (x.ndim, w.ndim, offsets.ndim) != (2, 3, 1):
+        raise ShapeError(f"{what}: it takes x as [rows, k], w as [groups, k, n] and offsets as [groups + 1]")
+    if offsets.dtype.kind not in "iu":
+        raise DTypeError(f"{what}: offsets must be integers, got {offsets.dtype}")
+    k = x.graph.same(x.shape[1], w.shape[1], what, "the summed sizes must be equal")
+    x.graph.require(
+        offsets.shape[0], "==", w.shape[0] + 1, f"{what}: there must be one more offset than groups"
+    )
+    sums, dtype = dtypes(what, x.dtype, products.weight_dtype(w), k, out_dtype, post_ops=False)
+    node = x.graph.add("segment_matmul", (x, w, offsets), (x.shape[0], w.shape[2]), sums)
+    return products.stored(node, dtype, asked=out_dtype is not None)

@@ -1,0 +1,134 @@
+"""Runs lists of arrays through a roster. Nothing here depends on their sizes, so new ones cost no planning."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..codegen.roster import Field, row_words
+from ..core.dtypes import INT64, Array
+from ..core.errors import UnavailableError
+from ..core.target import Target
+from ..runtime import lists
+from ..runtime.dispatcher import Dispatcher
+from ..runtime.program import Program
+from ..schedules.groups import body, drawing
+from ..schedules.problem import Group, Kind
+from ..strategy import selection, table
+from ..strategy.explanation import Explanation
+from ..strategy.selection import Contest
+from . import explaining, overlaps
+from .jobs import Job, describe_types
+from .linker import Linker
+from .planner import Plan
+from .tensors import Storage, Tensor
+
+Source = tuple[Array, ...] | Array  # an array for each problem, or one whose first axis is the problems
+_BLANK = np.zeros(len(lists.Settings._fields), INT64)
+
+
+class Part(NamedTuple):
+    """Problems of one kind."""
+
+    kind: Kind
+    sources: tuple[Source, ...]  # A, B, C and the extras
+    transposed: int = 0  # a bit for each source
+    reads_c: int = 0  # which source is C again, if not 0
+
+
+def sizes(a: tuple[Array, ...], b: Source, transposed: int) -> Array | None:
+    """m, n and k of each product, or None if the arrays are not as the runtime needs them."""
+    roster, settings = np.empty((len(a), row_words(2)), INT64), _BLANK.copy()
+    settings[-1] = transposed
+    refused = lists.walker()((a, b), roster, settings, 0) == lists.REFUSED
+    return None if refused else roster[:, : Field.K + 1]
+
+
+def _plan(op: str, group: Group, target: Target) -> Plan:
+    contest = Contest("result", group, selection.ranked(table.rows(), target)[op], target, None)
+    roster = Tensor.dense(Storage(array=0), INT64, (group.count, group.words), (False, False))
+    fused = [step.op for kind in group.kinds if kind.epilogue for step in kind.epilogue.steps]
+    description = f"{describe_types(*group.kinds[0][:3])}, {group.count} problems"
+    return Plan([roster], [Job("result", op, lambda: description, fused, (roster,), None, contest)])
+
+
+def explain(op: str, parts: Sequence[Part], target: Target) -> Explanation:
+    count, kinds = sum(len(part.sources[0]) for part in parts), tuple(part.kind for part in parts)
+    return explaining.explanation(
+        target, _plan(op, Group(kinds, count, 0), target) if parts else Plan([], []), []
+    )
+
+
+class RosterDispatcher(Dispatcher):
+    def __init__(self, op: str, kinds: tuple[Kind, ...], cycles: float, linker: Linker) -> None:
+        super().__init__(["roster"], 0)
+        self._op, self._kinds, self._cycles, self._linker = op, kinds, cycles, linker
+
+    def check(self, inputs: Sequence[Array], outputs: Sequence[Array] | None) -> None:
+        """The walk has checked everything."""
+
+    def build(self, inputs: Sequence[Array], outputs: Sequence[Array] | None, hot: bool) -> Program:
+        plan = _plan(self._op, Group(self._kinds, len(inputs[0]), self._cycles), self._linker.target)
+        return self._linker.program(plan, inputs=1)
+
+
+class Runner:
+    """For one op, target and sequence of kinds."""
+
+    def __init__(self, op: str, kinds: tuple[Kind, ...], linker: Linker) -> None:
+        target = linker.target
+        if missing := target.cpu.missing_here():
+            raise UnavailableError(f"code for `{target}` cannot run here: {missing}")
+        explaining.open_libraries(target)
+        self._group = Group(kinds, 1, 0)
+        plan = _plan(op, self._group, target)
+        explaining.warn_of_unused_libraries(target, plan, stacklevel=6, whole_graph=False)
+        generated = plan.jobs[0].contest.winner.provider == "llvm"
+        pairs = ((main if generated else None, epilogue) for main, epilogue in map(body.code_for, kinds))
+        self._code = [[each and linker.load(each) for each in pair] for pair in pairs]
+        self._settings: dict[tuple[int, int], Array] = {}
+        self._cycles, self._walk = drawing.cycles(1, kinds[0].sums, target.cpu), lists.walker()
+        # The thread count follows from the cost, so each doubling of that has programs of its own.
+        self._entry: Callable[[int], Callable[[Array], Any]] = functools.cache(
+            lambda bits: RosterDispatcher(op, kinds, 2**bits * 0.7, linker).new_entry()
+        )
+
+    def run(self, parts: Sequence[Part], fresh: bool) -> bool | None:
+        """Gives None if the arrays are refused, and False if a result is also read. Then nothing was written.
+
+        `fresh` results cannot meet anything.
+        """
+        roster = np.zeros((sum([len(part.sources[0]) for part in parts]), self._group.words), INT64)
+        first = work = 0
+        for number, part in enumerate(parts):
+            settings = self._settings.get((number, part.transposed))
+            if settings is None:
+                addresses = (code.address if code else 0 for code in self._code[number])
+                words = lists.Settings(*addresses, part.kind.c.itemsize, part.transposed)  # type: ignore[call-arg]
+                settings = self._settings[number, part.transposed] = np.array(words, INT64)
+            last = first + len(part.sources[0])
+            first, work = last, self._walk(part.sources, roster[first:last], settings, work)
+            if work == lists.REFUSED:
+                return None
+        if not fresh and overlaps.reads_results(roster, tuple([_itemsizes(part) for part in parts])):
+            return False
+        self._entry(min(int(work * self._cycles).bit_length(), 24))(roster)
+        return True
+
+
+def _itemsizes(part: Part) -> tuple[int, tuple[int, ...]]:
+    return len(part.sources[0]), _operand_sizes(part.kind, part.reads_c)
+
+
+@functools.lru_cache(maxsize=256)
+def _operand_sizes(kind: Kind, reads_c: int) -> tuple[int, ...]:
+    dtypes = (
+        kind.a,
+        None if kind.packed else kind.b,
+        kind.c,
+        *(kind.epilogue.inputs[1:] if kind.epilogue else ()),
+    )
+    return tuple(
+        0 if dtype is None or 0 < reads_c == index else dtype.itemsize for index, dtype in enumerate(dtypes)
+    )

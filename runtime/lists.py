@@ -1,0 +1,128 @@
+"""Writes a roster from Python's own tuples of arrays, natively: Python would take longer than the products."""
+
+import ctypes
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+from ..codegen import machine
+from ..codegen.builder import Function, Unit
+from ..codegen.roster import EXTRAS, A, B, C, Field, Roster
+from ..codegen.values import I64, PTR, Index, Value, equal, maximum, select
+from ..core import cpus
+from . import capi, loader
+from .capi import ArrayField
+
+REFUSED = -1
+_NAME = "walk"
+
+
+@functools.cache
+def walker() -> Callable[..., int]:
+    """`walk(sources, roster, settings, work before)` fills an int64 array's rows, and gives the work after them.
+
+    A source is a tuple with an array for each row, or one array whose first axis is the rows. Extras of rank
+    below 2 gain leading axes. `settings` is an int64 array of `Setting`s. Unless each source's arrays are plain
+    and of one dtype, their shapes fit, and each C can be written in place, it gives REFUSED.
+    """
+    cpu = cpus.host()
+    code = machine.LoadedCode(loader.object_code((_NAME, capi.LAYOUT), _ir, cpu, opt_level=1), cpu)
+    capi.fill(code.address(capi.TABLE), capi.FUNCTIONS, capi.OBJECTS.values())
+    walk = ctypes.PYFUNCTYPE(ctypes.c_int64, *[ctypes.py_object] * 3, ctypes.c_int64)(code.address(_NAME))
+    walk.code = code  # type: ignore[attr-defined]
+    return walk
+
+
+class Settings(NamedTuple):
+    body: int
+    epilogue: int
+    c_itemsize: int
+    transposed: int  # a bit for each source
+
+
+def _ir(cpu: cpus.CPU) -> str:
+    unit = Unit(cpu)
+    capi.declare(unit)
+    _walk(unit.function(_NAME, I64, [PTR, PTR, PTR, I64]))
+    return str(unit)
+
+
+class _Array(NamedTuple):
+    address: Value
+    rows: Index
+    columns: Index
+    row_stride: Index  # 0 for an axis of length 1
+    column_stride: Index
+    flags: Value
+
+
+def _walk(f: Function) -> None:
+    sources, table, words, work_before = f.parameters
+    data, shape = (capi.array_pointer(table, field) for field in (ArrayField.DATA, ArrayField.SHAPE))
+    roster, work = Roster(data, shape.word(0), shape.word(1)), f.variable(work_before)
+    body, epilogue, itemsize, transposed = map(capi.array_pointer(words, ArrayField.DATA).word, range(4))
+    for index in f.range(roster.count):
+        entry = roster.entry(index)
+
+        def read(position: Index) -> _Array:
+            flip = (transposed.apply("lshr", position) & 1) > 0
+            array = _read(f, capi.tuple_item(sources, position), index, flip, select(position < EXTRAS, 2, 0))
+            entry.put_operand(position, (array.address, array.row_stride, array.column_stride))
+            return array
+
+        a, b = read(A), read(B)
+        _require(f, equal(a.columns, b.rows))
+        for _ in f.when(capi.tuple_size(sources) > C):
+            c = read(C)
+            _require(f, equal(c.rows, a.rows) & equal(c.columns, b.columns) & _takes_results(c, itemsize))
+        for position in f.range(EXTRAS, capi.tuple_size(sources)):
+            extra = read(position)
+            for size, wanted in ((extra.rows, a.rows), (extra.columns, b.columns)):
+                _require(f, equal(size, wanted) | equal(size, 1))
+        entry.put(Field.BODY, body)
+        entry.put(Field.EPILOGUE, epilogue)
+        work.set(entry.put_sizes(a.rows, b.columns, a.columns, work.get()))
+    f.finish(work.get())
+
+
+def _require(f: Function, condition: Index) -> None:
+    for _ in f.when(equal(condition, 0)):
+        f.finish(REFUSED)
+
+
+def _read(f: Function, source: Value, index: Index, flip: Value, least_rank: Index) -> _Array:
+    array, offset, skipped = f.variable(source), f.variable(0), f.variable(0)
+    for listed in f.branch(capi.is_a(source, "tuple")):
+        if listed:
+            array.set(capi.tuple_item(source, index))
+            _require(f, capi.is_a(array.get(), "ndarray"))  # the first has passed this, as index 0
+            _require(f, equal(capi.dtype_word(array.get()), capi.dtype_word(capi.tuple_item(source, 0))))
+        else:
+            offset.set(index * capi.array_pointer(source, ArrayField.STRIDES).word(0))
+            skipped.set(1)
+    rank, flags = (capi.array_int(array.get(), field) for field in (ArrayField.RANK, ArrayField.FLAGS))
+    _require(
+        f, (rank - skipped.get() <= 2) & (rank - skipped.get() >= least_rank) & ((flags & capi.ALIGNED) > 0)
+    )
+    sizes, strides = [], []
+    for axis in (rank - 2, rank - 1):
+        size, stride = f.variable(1), f.variable(0)
+        for _ in f.when(axis >= skipped.get()):
+            size.set(capi.array_pointer(array.get(), ArrayField.SHAPE).word(axis))
+            stride.set(capi.array_pointer(array.get(), ArrayField.STRIDES).word(axis))
+        sizes.append(size.get())
+        strides.append(select(equal(size.get(), 1), 0, stride.get()))
+    numbers = (select(flip, pair[1 - side], pair[side]) for pair in (sizes, strides) for side in (0, 1))
+    return _Array(capi.array_pointer(array.get(), ArrayField.DATA) + offset.get(), *numbers, flags)  # type: ignore[call-arg, arg-type]
+
+
+def _takes_results(c: _Array, itemsize: Value) -> Index:
+    """As `arrays.takes_results`."""
+    down, across = (maximum(stride, 0 - stride) for stride in (c.row_stride, c.column_stride))
+
+    def nested(inner: Index, inner_size: Index, outer: Index, outer_size: Index) -> Index:
+        clear = (outer_size <= 1) | (outer >= inner * (inner_size - 1) + itemsize)
+        return clear & ((inner_size <= 1) | (inner >= itemsize))
+
+    apart = nested(across, c.columns, down, c.rows) | nested(down, c.rows, across, c.columns)
+    return ((c.flags & capi.WRITEABLE) > 0) & (apart | equal(c.rows * c.columns, 0))
