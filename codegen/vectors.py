@@ -82,7 +82,7 @@ class Vectors(NamedTuple):
     def spare_registers(self) -> int:
         """How many registers a multiply-add needs beyond its operands."""
         if self.dot:
-            return self.dot.depth == 2 and self.dtype.kind == "i"
+            return self.dot.spare_registers
         if self.dtype.kind == "i":
             return 1 if self.dtype.itemsize == 4 else 3  # 64-bit products are made of 32-bit ones
         # Without fusing there is the product, and SSE overwrites one of its factors.

@@ -1,5 +1,7 @@
 """`grouped_matmul`: reads its options, and either adds nodes or sorts the problems into kinds and runs them."""
 
+import functools
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -8,7 +10,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from ..core import arrays
-from ..core.dtypes import INT32, UINT8, Array
+from ..core.dtypes import INT32, UINT8, Array, DType
 from ..core.errors import ArgumentError, DTypeError, ShapeError
 from ..core.packing import PackedWeights
 from ..core.sizes import show
@@ -17,13 +19,15 @@ from ..graph import groups, integers, layout, products
 from ..graph.ir import Graph
 from ..graph.value import Value
 from ..lowering import lists
-from ..lowering.lists import Part
+from ..lowering.lists import Part, Runner
+from ..schedules.problem import Kind
 from . import eager, post_ops
 from .dispatch import DEFAULT_TARGET, Asking, refuse_running_options
 from .post_ops import Recipe
 from .problems import Problems, extras_of, flag
 
 _NAME = "grouped_matmul"
+_DEFAULTS = Problems((), (), ())[3:]
 
 
 def grouped_matmul(
@@ -48,8 +52,33 @@ def grouped_matmul(
     of pointwise operators. `extras[i]` is an array, or a tuple of them, that broadcasts to result `i`.
     """
     options = transpose_a, transpose_b, alpha, beta, a_zero_point, b_zero_point, epilogue, extras
+    if (
+        type(a) is type(b) is type(out) is list
+        and all(map(operator.is_, options, _DEFAULTS))
+        and out_dtype is None
+        and _ran_plainly(tuple(a), tuple(b), tuple(out), target)
+    ):
+        return out
     results = multiply(Problems.of(_NAME, a, b, out, *options), out_dtype, target)
     return out if type(out) is list and type(results) is list else results
+
+
+def _ran_plainly(a: tuple[Any, ...], b: tuple[Any, ...], c: tuple[Any, ...], target: Any) -> bool:
+    """Bare products into given arrays. A few small ones cannot afford the reading of options."""
+    if not (
+        len(a) == len(b) == len(c) > 0
+        and type(a[0]) is type(b[0]) is type(c[0]) is np.ndarray
+        and type(target) is str
+    ):
+        return False
+    found = _plain_runner(a[0].dtype, b[0].dtype, c[0].dtype, target)
+    return found is not None and found[0].run([Part(found[1], (a, b, c))], fresh=False) is True
+
+
+@functools.lru_cache(maxsize=64)
+def _plain_runner(a: DType, b: DType, c: DType, target: str) -> tuple[Runner, Kind] | None:
+    kind = post_ops.plain_kind(a, b, c) if a.isnative and b.isnative and c.isnative else None
+    return kind and (eager.runner(_NAME, (kind,), target), kind)
 
 
 def multiply(p: Problems, out_dtype: DTypeLike | None, target: Any) -> Any:
@@ -103,7 +132,7 @@ def _may_be_uniform(p: Problems) -> bool:
     if p.extras:
         in_tuples = set(map(type, p.extras)) == {tuple} and len(set(map(len, p.extras))) == 1
         firsts += p.extras[0] if in_tuples else p.extras[:1]
-    return all([type(first) is np.ndarray and first.dtype.isnative for first in firsts])
+    return all(type(first) is np.ndarray and first.dtype.isnative for first in firsts)
 
 
 def _run(sorted_problems: Sequence[Problems], out_dtype: DTypeLike | None, target: Any) -> Any:

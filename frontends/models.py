@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from ..core.dtypes import Array
+from ..core.dtypes import widened, Array
 from ..core.errors import ArgumentError, OutOfMemoryError, unknown
 from ..core.sizes import as_shape, resolve, show
 from ..graph.ir import Graph, display
@@ -78,7 +78,7 @@ def _made_up(name: str, value: Value, sizes: Mapping[str, int]) -> Array:
     """Random floats, and ones otherwise, which suit both masks and token ids."""
     shape = resolve(as_shape(resolve(value.shape, sizes), f"input {name!r}"), {})
     try:
-        if value.dtype.kind == "f":
+        if widened(value.dtype).kind == "f":
             return np.random.default_rng(0).standard_normal(shape).astype(value.dtype)
         return np.ones(shape, value.dtype)
     except MemoryError as error:

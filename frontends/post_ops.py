@@ -154,6 +154,12 @@ def part_for(p: Problems, out_dtype: DTypeLike | None) -> Part | None:
     return Part(kind, (p.a, b, c, *sources), transposed, reads_c)
 
 
+def plain_kind(a: DType, b: DType, c: DType) -> Kind | None:
+    """Of bare products, if it is the same for every k."""
+    traced = _kept_trace(Recipe(1, 0, None), a, b, None, as_dtype(c, f"{_NAME}: out"), (), False, 1, 0)
+    return traced.kind if traced.longest is None and not traced.inputs else None
+
+
 def _stand_in(weights: PackedWeights, form: Format | None) -> Array:
     """An array with the weights' shape, and the address and strides that a roster lists for them."""
     if form is None:

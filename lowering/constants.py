@@ -1,5 +1,6 @@
 """A module's constants, read when first needed and kept only in the forms that its kernels use."""
 
+import functools
 from collections.abc import Callable
 
 import numpy as np
@@ -51,6 +52,12 @@ class Constant:
             if self.weights:  # all the plans for them share one copy
                 self._dense = self.weights.kept.setdefault("dense", self._dense)
         return self._dense
+
+    @functools.cached_property
+    def magnitude(self) -> int:
+        """Of its largest element, if it holds integers."""
+        values = self._read() if self._dense is None else self._dense
+        return max(int(values.max(initial=0)), -int(values.min(initial=0)))
 
     def is_whole(self, offset: int, shape: tuple[int, ...], strides: tuple[int, ...]) -> bool:
         """Whether this view is just the weights that the user packed."""

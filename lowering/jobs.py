@@ -7,9 +7,10 @@ from typing import Any, Literal
 
 import numpy as np
 
+from ..codegen.dot import SHORT_WEIGHT
 from ..codegen.formulas import Formula
 from ..core.cpus import CPU
-from ..core.dtypes import FLOAT32, INT4, Array, DType
+from ..core.dtypes import FLOAT32, INT4, INT8, INT32, Array, DType
 from ..core.packing import Scaling
 from ..core.sizes import show
 from ..graph import attention, products
@@ -135,7 +136,7 @@ class JobList:
             axes,
             fixed,
             weights=_weights(b),
-            scaling=scaling(b, node.dtype),
+            scaling=scaling(b, node.dtype), short=_is_short(b, node.dtype),
         )
         tensors, fused = [a, b, sums], list[str]()
         contest = self._choose(name, node.op, bare, region)
@@ -279,6 +280,14 @@ def _weights(b: Tensor, stacked: bool = False) -> Literal["no", "own", "shared"]
     if not all(side.size_fixed for side in b.dimensions[0 if stacked else -2 :]):
         return "no"
     return "own" if constant.only_multiplied else "shared"
+
+
+def _is_short(b: Tensor, sums: DType) -> bool:
+    """As weights quantised to 7 bits are. Those that the user packed keep their format."""
+    constant = b.storage.constant
+    if not constant or constant.weights or (b.dtype, sums) != (INT8, INT32):
+        return False
+    return constant.magnitude <= SHORT_WEIGHT
 
 
 def scaling(b: Tensor, sums: DType) -> Scaling | None:

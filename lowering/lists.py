@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..codegen.roster import Field, row_words
+from ..codegen.roster import B, Field, row_words
+from ..codegen.values import WORD
 from ..core.dtypes import INT64, Array
 from ..core.errors import UnavailableError
 from ..core.target import Target
@@ -25,6 +26,7 @@ from .planner import Plan
 from .tensors import Storage, Tensor
 
 Source = tuple[Array, ...] | Array  # an array for each problem, or one whose first axis is the problems
+_MOST_CLEARED = 4
 _BLANK = np.zeros(len(lists.Settings._fields), INT64)
 
 
@@ -33,7 +35,7 @@ class Part(NamedTuple):
 
     kind: Kind
     sources: tuple[Source, ...]  # A, B, C and the extras
-    transposed: int = 0  # a bit for each source
+    transposed: int = 0  # a bit for A and one for B
     reads_c: int = 0  # which source is C again, if not 0
 
 
@@ -87,7 +89,16 @@ class Runner:
         generated = plan.jobs[0].contest.winner.provider == "llvm"
         pairs = ((main if generated else None, epilogue) for main, epilogue in map(body.code_for, kinds))
         self._code = [[each and linker.load(each) for each in pair] for pair in pairs]
-        self._settings: dict[tuple[int, int], Array] = {}
+        code = self._code
+
+        @functools.cache
+        def settings(number: int, transposed: int) -> Array:
+            main, epilogue = (each.address if each else 0 for each in code[number])
+            return np.array(lists.Settings(main, epilogue, kinds[number].c.itemsize, transposed), INT64)
+
+        self._settings = settings
+        # Loops use the same arrays again and again, and comparing two rosters is far quicker than sorting one.
+        self._cleared: list[tuple[object, Array]] = []
         self._cycles, self._walk = drawing.cycles(1, kinds[0].sums, target.cpu), lists.walker()
         # The thread count follows from the cost, so each doubling of that has programs of its own.
         self._entry: Callable[[int], Callable[[Array], Any]] = functools.cache(
@@ -99,36 +110,32 @@ class Runner:
 
         `fresh` results cannot meet anything.
         """
-        roster = np.zeros((sum([len(part.sources[0]) for part in parts]), self._group.words), INT64)
+        counts = [len(part.sources[0]) for part in parts]
+        memory = bytearray(sum(counts) * self._group.words * WORD)
+        roster: Array = np.ndarray((sum(counts), self._group.words), INT64, memory)
         first = work = 0
         for number, part in enumerate(parts):
-            settings = self._settings.get((number, part.transposed))
-            if settings is None:
-                addresses = (code.address if code else 0 for code in self._code[number])
-                words = lists.Settings(*addresses, part.kind.c.itemsize, part.transposed)  # type: ignore[call-arg]
-                settings = self._settings[number, part.transposed] = np.array(words, INT64)
-            last = first + len(part.sources[0])
-            first, work = last, self._walk(part.sources, roster[first:last], settings, work)
+            rows = roster[first : (first := first + counts[number])]
+            work = self._walk(part.sources, rows, self._settings(number, part.transposed), work)
             if work == lists.REFUSED:
                 return None
-        if not fresh and overlaps.reads_results(roster, tuple([_itemsizes(part) for part in parts])):
-            return False
+        for known, cleared in () if fresh else self._cleared:
+            if known == (memory, counts):
+                roster, fresh = cleared, True  # the workers have this one in their caches
+                break
+        if not fresh:
+            if overlaps.reads_results(roster, [_itemsizes(part) for part in parts]):
+                return False
+            self._cleared = [((memory, counts), roster), *self._cleared[: _MOST_CLEARED - 1]]
         self._entry(min(int(work * self._cycles).bit_length(), 24))(roster)
         return True
 
 
-def _itemsizes(part: Part) -> tuple[int, tuple[int, ...]]:
-    return len(part.sources[0]), _operand_sizes(part.kind, part.reads_c)
-
-
-@functools.lru_cache(maxsize=256)
-def _operand_sizes(kind: Kind, reads_c: int) -> tuple[int, ...]:
-    dtypes = (
-        kind.a,
-        None if kind.packed else kind.b,
-        kind.c,
-        *(kind.epilogue.inputs[1:] if kind.epilogue else ()),
-    )
-    return tuple(
-        0 if dtype is None or 0 < reads_c == index else dtype.itemsize for index, dtype in enumerate(dtypes)
-    )
+def _itemsizes(part: Part) -> tuple[int, list[int]]:
+    kind = part.kind
+    sizes = [
+        x.itemsize for x in (kind.a, kind.b, kind.c, *(kind.epilogue.inputs[1:] if kind.epilogue else ()))
+    ]
+    for unseen in [B] * bool(kind.packed) + [part.reads_c] * bool(part.reads_c):
+        sizes[unseen] = 0
+    return len(part.sources[0]), sizes

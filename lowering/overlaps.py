@@ -1,7 +1,6 @@
 """Whether the results that a roster lists share memory with each other or with what it reads."""
 
-from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -10,9 +9,6 @@ from numpy.lib.stride_tricks import as_strided
 from ..codegen.roster import OPERAND_WORDS, A, B, C, Field
 from ..core.dtypes import Array
 from ..core.errors import ArgumentError
-
-# Loops use the same arrays again and again, and comparing two rosters is far quicker than sorting one.
-_cleared: deque[tuple[object, bytes]] = deque(maxlen=4)
 
 
 class _Views(NamedTuple):
@@ -25,14 +21,11 @@ class _Views(NamedTuple):
     end: Array
 
 
-def reads_results(roster: Array, itemsizes: tuple[tuple[int, tuple[int, ...]], ...]) -> bool:
+def reads_results(roster: Array, itemsizes: Sequence[tuple[int, list[int]]]) -> bool:
     """Raises if two results meet. `itemsizes` has, for each run of rows, its length and its operands' sizes.
 
     An operand with a size of 0 is not looked at.
     """
-    seen = itemsizes, roster.tobytes()
-    if seen in tuple(_cleared):
-        return False
     count, operands = len(roster), (roster.shape[1] - Field.OPERANDS) // OPERAND_WORDS
     padded = [(*sizes, *[0] * (operands - len(sizes))) for _, sizes in itemsizes]
     sizes = np.empty((count, operands, 3), np.int64)
@@ -56,9 +49,7 @@ def reads_results(roster: Array, itemsizes: tuple[tuple[int, tuple[int, ...]], .
         )
         views = _Views(words[..., 0], sizes, words[..., 1:], start, end)
         read = used & suspects & (np.arange(operands) != C)
-        if _painted(views, np.flatnonzero(used[:, C]), zip(*np.nonzero(read), strict=True)):
-            return True
-    _cleared.append(seen)
+        return _painted(views, np.flatnonzero(used[:, C]), zip(*np.nonzero(read), strict=True))
     return False
 
 

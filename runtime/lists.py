@@ -21,8 +21,8 @@ _NAME = "walk"
 def walker() -> Callable[..., int]:
     """`walk(sources, roster, settings, work before)` fills an int64 array's rows, and gives the work after them.
 
-    A source is a tuple with an array for each row, or one array whose first axis is the rows. Extras of rank
-    below 2 gain leading axes. `settings` is an int64 array of `Setting`s. Unless each source's arrays are plain
+    A source is a tuple with an array for each row, or for an extra one array whose first axis is the rows.
+    Extras of rank below 2 gain leading axes. `settings` is an int64 array of `Setting`s. Unless each source's arrays are plain
     and of one dtype, their shapes fit, and each C can be written in place, it gives REFUSED.
     """
     cpu = cpus.host()
@@ -37,7 +37,7 @@ class Settings(NamedTuple):
     body: int
     epilogue: int
     c_itemsize: int
-    transposed: int  # a bit for each source
+    transposed: int  # a bit for A and one for B
 
 
 def _ir(cpu: cpus.CPU) -> str:
@@ -51,9 +51,14 @@ class _Array(NamedTuple):
     address: Value
     rows: Index
     columns: Index
-    row_stride: Index  # 0 for an axis of length 1
+    row_stride: Index  # 0 for an extra's axis of length 1
     column_stride: Index
     flags: Value
+
+    def transposed_if(self, flip: Value) -> "_Array":
+        turned = self.columns, self.rows, self.column_stride, self.row_stride
+        rows, columns, down, across = (select(flip, x, y) for x, y in zip(turned, self[1:5], strict=True))
+        return _Array(self.address, rows, columns, down, across, self.flags)
 
 
 def _walk(f: Function) -> None:
@@ -64,9 +69,10 @@ def _walk(f: Function) -> None:
     for index in f.range(roster.count):
         entry = roster.entry(index)
 
-        def read(position: Index) -> _Array:
-            flip = (transposed.apply("lshr", position) & 1) > 0
-            array = _read(f, capi.tuple_item(sources, position), index, flip, select(position < EXTRAS, 2, 0))
+        def read(position: Index, extra: bool = False) -> _Array:
+            array = _read(f, capi.tuple_item(sources, position), index, extra)
+            if position is A or position is B:
+                array = array.transposed_if((transposed & 1 << position) > 0)
             entry.put_operand(position, (array.address, array.row_stride, array.column_stride))
             return array
 
@@ -76,7 +82,7 @@ def _walk(f: Function) -> None:
             c = read(C)
             _require(f, equal(c.rows, a.rows) & equal(c.columns, b.columns) & _takes_results(c, itemsize))
         for position in f.range(EXTRAS, capi.tuple_size(sources)):
-            extra = read(position)
+            extra = read(position, extra=True)
             for size, wanted in ((extra.rows, a.rows), (extra.columns, b.columns)):
                 _require(f, equal(size, wanted) | equal(size, 1))
         entry.put(Field.BODY, body)
@@ -90,9 +96,9 @@ def _require(f: Function, condition: Index) -> None:
         f.finish(REFUSED)
 
 
-def _read(f: Function, source: Value, index: Index, flip: Value, least_rank: Index) -> _Array:
+def _read(f: Function, source: Value, index: Index, extra: bool) -> _Array:
     array, offset, skipped = f.variable(source), f.variable(0), f.variable(0)
-    for listed in f.branch(capi.is_a(source, "tuple")):
+    for listed in f.branch(capi.is_a(source, "tuple") if extra else True):
         if listed:
             array.set(capi.tuple_item(source, index))
             _require(f, capi.is_a(array.get(), "ndarray"))  # the first has passed this, as index 0
@@ -101,19 +107,15 @@ def _read(f: Function, source: Value, index: Index, flip: Value, least_rank: Ind
             offset.set(index * capi.array_pointer(source, ArrayField.STRIDES).word(0))
             skipped.set(1)
     rank, flags = (capi.array_int(array.get(), field) for field in (ArrayField.RANK, ArrayField.FLAGS))
-    _require(
-        f, (rank - skipped.get() <= 2) & (rank - skipped.get() >= least_rank) & ((flags & capi.ALIGNED) > 0)
-    )
-    sizes, strides = [], []
-    for axis in (rank - 2, rank - 1):
-        size, stride = f.variable(1), f.variable(0)
-        for _ in f.when(axis >= skipped.get()):
+    _require(f, (rank - skipped.get() <= 2 if extra else equal(rank, 2)) & ((flags & capi.ALIGNED) > 0))
+    sizes, strides = [f.variable(1), f.variable(1)], [f.variable(0), f.variable(0)]
+    for axis, size, stride in zip((rank - 2, rank - 1) if extra else (0, 1), sizes, strides, strict=True):
+        for _ in f.when(axis >= skipped.get() if extra else True):
             size.set(capi.array_pointer(array.get(), ArrayField.SHAPE).word(axis))
-            stride.set(capi.array_pointer(array.get(), ArrayField.STRIDES).word(axis))
-        sizes.append(size.get())
-        strides.append(select(equal(size.get(), 1), 0, stride.get()))
-    numbers = (select(flip, pair[1 - side], pair[side]) for pair in (sizes, strides) for side in (0, 1))
-    return _Array(capi.array_pointer(array.get(), ArrayField.DATA) + offset.get(), *numbers, flags)  # type: ignore[call-arg, arg-type]
+            step = capi.array_pointer(array.get(), ArrayField.STRIDES).word(axis)
+            stride.set(select(equal(size.get(), 1), 0, step) if extra else step)
+    address = capi.array_pointer(array.get(), ArrayField.DATA) + offset.get()
+    return _Array(address, sizes[0].get(), sizes[1].get(), strides[0].get(), strides[1].get(), flags)
 
 
 def _takes_results(c: _Array, itemsize: Value) -> Index:

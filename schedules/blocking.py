@@ -53,10 +53,10 @@ def depth_block(k: Size, cpu: CPU, prepacked: bool = False) -> Size:
     return cast(Size, minimum(k, ceil_div(k, maximum(blocks, 1) * multiple) * multiple))
 
 
-def weight_format(cpu: CPU, a: DType, b: DType, sums: DType, scaling: Scaling | None = None) -> Format:
+def weight_format(cpu: CPU, a: DType, b: DType, sums: DType, scaling: Scaling | None = None, short: bool = False) -> Format:
     """How constant weights are packed, for every row count. Narrow ones stay narrow."""
     width = shapes.general_width(cpu) * Vectors.widest(cpu, sums).width
-    if dot := dot_for(cpu, a, b, sums):
+    if dot := dot_for(cpu, a, b, sums, short):
         return Format(b, width, dot.depth)
     narrow = b.itemsize < sums.itemsize and (b != INT4 or sums == FLOAT32)
     return Format(b if narrow else sums, width, 1, scaling)
@@ -207,10 +207,10 @@ class Nest:
 
         self.prepacked, dtypes = None, (a.dtype, product.b.dtype, product.dtype)
         if reading is Reading.PREPACKED:
-            self.prepacked = weight_format(cpu, *dtypes, product.scaling)
+            self.prepacked = weight_format(cpu, *dtypes, product.scaling, product.short)
             self.pack_b = expands(self.prepacked, product.m)
         vectors = Vectors.widest(cpu, product.dtype)._replace(
-            dot=None if self.streaming else dot_for(cpu, *dtypes)
+            dot=None if self.streaming else dot_for(cpu, *dtypes, product.short)
         )
         keeps_width = not product.b_fixed or self.prepacked or vectors.dot
         self.vectors = vectors = vectors if keeps_width else vectors.narrowed(product.n)

@@ -90,6 +90,7 @@ class Product:
     # Whether B is one constant matrix, and if so whether anything but products reads it.
     weights: Literal["no", "own", "shared"] = "no"
     scaling: Scaling | None = None  # B is a constant that is also to be had as int4
+    short: bool = False  # B is a constant with no element past `SHORT_WEIGHT`
     in_place: bool = False  # the epilogue reads C
     swapped: bool = False  # A and B are the node's second and first operands
 

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from ..codegen.values import Index, ceil_div, select
+from ..codegen.values import Index, ceil_div, equal, select
 from ..codegen.vectors import Vectors
 from ..core.cpus import CPU
 from .matrix import MAX_STRIP_VECTORS
@@ -49,6 +49,16 @@ def general(vectors: Vectors, m: Index, n: Index, m_fixed: bool, n_fixed: bool, 
         return Tiling(rows, ladder(n, (nr, int(n) % nr or nr), True))
     narrow = select((n % nr > 0) & (n % nr <= nr // 2), 1, 0)
     return Tiling(rows, (Run(nr, late(ceil_div(n, nr) - narrow)), Run(nr // 2, late(narrow))))
+
+
+def even_rows(m: Index, most: int) -> tuple[Run, ...]:
+    """`_balanced` for an m that is known only when the code runs. It takes code for every height."""
+    tiles = ceil_div(m, most)
+    size, larger = m // tiles, m % tiles
+    return tuple(
+        Run(height, select(equal(size, height), tiles - larger, select(equal(size + 1, height), larger, 0)))
+        for height in range(most, 0, -1)
+    )
 
 
 def in_strips(vectors: Vectors, m: int, n: int, depth: int, m_fixed: bool, flat: bool) -> Tiling:

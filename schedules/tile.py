@@ -116,10 +116,11 @@ class Stream(NamedTuple):
     step_bytes: Index  # for each step of the sum
     row_bytes: int = 0  # wanted at each step, or 0 for one stretch of up to `most_bytes` a step
     most_bytes: int = CACHE_LINE // 2
+    by_passes: bool = False  # it takes one step, of one line, in each pass of the unrolled loop
 
     def lines(self, steps: int) -> Iterable[Index]:
         if not self.row_bytes:
-            return range(0, steps * self.most_bytes, CACHE_LINE)
+            return range(0, 1 if self.by_passes else steps * self.most_bytes, CACHE_LINE)
         return [
             step * self.step_bytes + line
             for step in range(steps)
@@ -173,7 +174,7 @@ def accumulate(
         for stream, position in zip(streams, fetched, strict=True):
             for line in stream.lines(steps):
                 (position.get() + line).prefetch()
-            position.set((position.get() + steps * stream.step_bytes).opaque())
+            position.set((position.get() + (1 if stream.by_passes else steps) * stream.step_bytes).opaque())
         tile, here = totals.get(), cursor.get()
         starts = [address + offset.get() for address in rows]
 

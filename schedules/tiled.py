@@ -141,6 +141,7 @@ class Task:
         f, s = self.f, self.s
         row_tiles = share(s.rows, row_block, s.blocks.rows)
         strips = share(s.columns, column_block, s.blocks.columns)
+        self.right = position(s.columns, strips[1])
         corner = position(s.rows, row_tiles[0]), position(s.columns, strips[0])
         for start in f.range(0, s.k, s.kc):
             depth = even_depth(s.k, s.kc, start)
@@ -221,8 +222,17 @@ class Task:
             return [
                 Stream(self.b.element(start, column) + ahead, self.b.row_stride, size * self.b.dtype.itemsize)
             ]
-        if not (s.prefetching.next_block and self.weights):
+        if not s.prefetching.next_block:
             return []
+        if not self.weights:
+            onwards = position(s.columns, group[1]) - position(s.columns, group[0])
+            wanted = (turn < s.unroll) & self.b.by_rows & (column + onwards < self.right)
+            first = self.b.element(start + turn * (depth // s.unroll), column + onwards + (size - 1))
+            return [
+                Stream(
+                    choose(wanted, first, self.scratch), select(wanted, self.b.row_stride, 0), by_passes=True
+                )
+            ]
         form, here = self.weights.form, self.weights.rows(start, column)
         next_group = self.weights.rows(0, column).address + (group[1] - group[0]) * self.weights.strip_bytes
         onwards = choose(last, next_group, here.element(depth // form.depth, 0))
@@ -311,7 +321,11 @@ class Task:
     ) -> Accumulators:
         f, s, flips = self.f, self.s, bool(self.s.dot and self.s.dot.flips)
         # Unrolling the tiles at the edges would cost more in compiling than it saves.
-        tall = height == s.rows[0].size or (isinstance(s.m, int) and s.m < 64) or (s.prepacked and height > 2)
+        tall = (
+            height == s.rows[0].size
+            or (isinstance(s.m, int) and s.m < 64)
+            or (s.prefetching.next_block and height > 2)
+        )
         unroll = s.unroll if tall and size == s.columns[0].size else min(s.unroll, 2)
         totals = Accumulators(f, zeros(f, self.vectors, height + flips, len(pieces(size, s.width))))
         for offset, steps, b, read in segments:

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from ...core.dtypes import widened
 from ...graph import indexing, layout, lines, pointwise
 from ...graph.pointwise import apply
 from ...graph.value import Value
@@ -55,7 +56,7 @@ _COMPOSED: dict[str, Callable[[Value, Node], Value]] = {
     "CastLike": lambda x, node: x.astype(node[1].dtype),
     "Celu": lambda x, node: node.get("alpha", 1.0) * _elu(x / node.get("alpha", 1.0), 1.0),
     "Clip": lambda x, node: pointwise.clip(x, node.optional(1), node.optional(2)),
-    "Div": lambda x, node: apply("divide" if x.dtype.kind in "fc" else "truncate_divide", x, node[1]),
+    "Div": lambda x, node: apply("divide" if widened(x.dtype).kind in "fc" else "truncate_divide", x, node[1]),
     "Elu": lambda x, node: _elu(x, node.get("alpha", 1.0)),
     "Gelu": lambda x, node: pointwise.gelu(x, node.get("approximate", "none")),
     "HardSigmoid": lambda x, node: pointwise.clip(node.get("alpha", 0.2) * x + node.get("beta", 0.5), 0, 1),
@@ -82,7 +83,9 @@ CONVERTERS.update(dict.fromkeys(_COMPOSED, lambda node: _COMPOSED[node.op](node[
 def power(node: Node) -> Value:
     """The result has the base's type."""
     x, y = node.inputs
-    return (x ** (y.astype(x.dtype) if x.dtype.kind == "f" else y)).astype(x.dtype)
+    if widened(x.dtype).kind == "f":
+        return x ** (y if y.dtype == x.dtype else y.astype(x.dtype))
+    return (x**y).astype(x.dtype)
 
 
 @converts("IsInf")

@@ -12,7 +12,7 @@ import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
 
-from ...core.dtypes import Array, DType
+from ...core.dtypes import INT4, UINT8, Array, DType
 from ...core.errors import ArgumentError, ModelError
 
 _LEAST_DEFERRED = 4096  # bytes
@@ -74,7 +74,7 @@ class Weights:
             return lambda: array
         entries, size = (
             {entry.key: entry.value for entry in tensor.external_data},
-            math.prod(shape) * dtype.itemsize,
+            (math.prod(shape) + 1) // 2 if dtype == INT4 else math.prod(shape) * dtype.itemsize,
         )
         file, offset = self._open(entries.get("location", ""), tensor.name), entries.get("offset", "0")
         if not offset.isdecimal() or entries.get("length", str(size)) != str(size):
@@ -83,6 +83,8 @@ class Weights:
             raise ModelError(
                 f"{file.path} is truncated: it ends at byte {file.size}, within tensor {tensor.name!r}"
             )
+        if dtype == INT4:
+            return lambda: _split_bytes(file.read(int(offset), (size,), UINT8), shape)
         return lambda: file.read(int(offset), shape, dtype)
 
     def _open(self, location: str, name: str) -> WeightFile:
@@ -109,6 +111,11 @@ class Weights:
             except OSError as error:
                 raise ModelError(f"cannot read the weights file {path}: {error.strerror}") from None
         return self._files[location]
+
+
+def _split_bytes(pairs: Array, shape: tuple[int, ...]) -> Array:
+    """int4 is stored two to a byte, the even element in the low half."""
+    return np.stack([pairs & 15, pairs >> 4], -1).reshape(-1)[: math.prod(shape)].view(INT4).reshape(shape)
 
 
 def _stays_inside(path: Path, model: Path) -> bool:

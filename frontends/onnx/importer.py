@@ -10,7 +10,7 @@ from ...core.errors import Error, ModelError
 from ...core.sizes import as_shape
 from ...graph.ir import Graph
 from ...graph.value import VIEWS, Value
-from . import arithmetic, attention, layers, shapes  # noqa: F401  (they register their converters)
+from . import arithmetic, attention, layers, quantised, shapes  # noqa: F401  (they register their converters)
 from .files import Weights
 from .node import CONVERTERS, Evaluator, Node, UnsupportedError, dtype_of
 

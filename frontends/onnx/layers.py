@@ -21,9 +21,8 @@ def gemm(node: Node) -> Value:
     a, b = (x.mT if node.get(flag) else x for x, flag in ((node[0], "transA"), (node[1], "transB")))
     alpha, beta, bias = node.get("alpha", 1.0), node.get("beta", 1.0), node.optional(2)
     result = a @ b if alpha == 1 else a @ b * alpha
-    return (result if bias is None or not beta else result + (bias if beta == 1 else bias * beta)).astype(
-        a.dtype
-    )
+    result = result if bias is None or not beta else result + (bias if beta == 1 else bias * beta)
+    return result if result.dtype == a.dtype else result.astype(a.dtype)
 
 
 @converts("Softmax", "LogSoftmax")

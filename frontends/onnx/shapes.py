@@ -8,6 +8,7 @@ import numpy as np
 
 from ...core.errors import ModelError
 from ...core.symbols import Size, greatest, quotient
+from ...core.dtypes import widened
 from ...graph import indexing, layout, pointwise
 from ...graph.value import Value
 from .node import Node, converts
@@ -49,7 +50,7 @@ def size(node: Node) -> Value:
 def value_range(node: Node) -> Value:
     start, stop, step = (node.numbers(index)[0] for index in range(3))
     node.require(not isinstance(step, str) and step, "a step that is 0 or depends on a size")
-    if node[0].dtype.kind != "f":
+    if widened(node[0].dtype).kind != "f":
         return node.graph.range(start, stop, step).astype(node[0].dtype)
     counted = node.graph.range(0, math.ceil((stop - start) / step), 1).astype(node[0].dtype)
     return counted * node[2].reshape(()) + node[0].reshape(())

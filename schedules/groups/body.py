@@ -218,7 +218,7 @@ def _schedule(
         dtype=c.dtype,
         dot=vectors.dot,
         width=vectors.width,
-        rows=tiling.rows,
+        rows=shapes.even_rows(p.m, tiling.rows[0].size),
         columns=tiling.columns,
         kc=kc,
         unroll=blocking.unrolling(None, vectors, tiling, form),
@@ -228,7 +228,7 @@ def _schedule(
         pack_a=a.dtype != c.dtype or select(p.a.by_rows, 0, 1),
         pack_b=False,
         scratch=tiled.Scratch(0, _b_bytes(vectors.cpu), padded_row(kc * c.dtype.itemsize + 4), None, 0),
-        prefetching=tiled.Prefetching(0, True, None, form is not None and not flat),
+        prefetching=tiled.Prefetching(0, True, None, not flat),
         epilogue=None,
         prepacked=form,
     )
