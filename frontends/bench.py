@@ -8,7 +8,7 @@ from functools import partial
 
 import numpy as np
 
-from ..core.dtypes import Array, parts
+from ..core.dtypes import Array, parts, widened
 from ..core.errors import Error, OutOfMemoryError, ShapeError
 from ..core.sizes import resolve, show
 from ..core.target import TargetLike
@@ -32,7 +32,11 @@ def time_product(graph: Graph, target: TargetLike, reference: Callable[..., Arra
     (decision,) = module.explain().nodes
     try:
         inputs = [_small_integers(value, seed) for seed, value in enumerate(graph.inputs.values())]
-        expected = np.asarray(reference(*inputs))
+        (result,) = graph.outputs.values()
+        # NumPy would round each partial sum of 16-bit floats.
+        expected = np.asarray(reference(*(x.astype(widened(x.dtype), copy=False) for x in inputs))).astype(
+            result.dtype
+        )
         out = np.empty(expected.shape, expected.dtype)
     except MemoryError as error:
         raise OutOfMemoryError(f"the arrays do not fit in memory: {error}") from None
@@ -44,7 +48,7 @@ def time_product(graph: Graph, target: TargetLike, reference: Callable[..., Arra
         time.sleep(timing.SETTLE_SECONDS)
         out[...] = 1
         function(*inputs, out=out)
-        if not np.array_equal(out, expected):
+        if function is not reference and not np.array_equal(out, expected):
             raise Error(f"{name} gave a result that differs from NumPy's")
         seconds = timing.seconds(partial(function, *inputs, out=out))
         return Timing(name, name == decision.chosen, seconds, flops / seconds / 1e9)

@@ -11,11 +11,12 @@ from typing import Annotated, Any
 import numpy as np
 import typer
 from rich.console import Console
+from rich.progress import Progress
 from rich.table import Table
 from threadpoolctl import threadpool_limits
 
 from ..core.dtypes import Array
-from ..core.errors import Error, ShapeError
+from ..core.errors import ArgumentError, Error, ShapeError
 from ..core.target import Target
 from ..graph import products
 from ..graph.ir import Graph
@@ -23,6 +24,7 @@ from ..lowering.explaining import explain_sizes
 from ..lowering.planner import Planner
 from . import doctor as checkup
 from . import models
+from .aocl import files, running
 from .bench import time_product
 from .onnx import from_onnx
 from .settings import set_num_threads
@@ -34,9 +36,8 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 
-First = Annotated[str, typer.Argument(help="The first operand's shape: 12x128x64, or batch,128,64.")]
-Second = Annotated[str, typer.Argument(help="The second operand's shape.")]
-DTypeName = Annotated[str, typer.Option(help="float32, float64, complex64, complex128, int32 or int64.")]
+Second = Annotated[str | None, typer.Argument(help="The second operand's shape.")]
+DTypeName = Annotated[str, typer.Option(help="Such as float32, complex128, bfloat16 or int32.")]
 TargetText = Annotated[str, typer.Option(help='Such as "llvm -libs=mkl,cblas".')]
 TransposeA = Annotated[bool, typer.Option("--transpose-a", help="Swap the first operand's last two axes.")]
 TransposeB = Annotated[bool, typer.Option("--transpose-b", help="Swap the second operand's last two axes.")]
@@ -58,7 +59,7 @@ def explain(
     a: Annotated[
         str, typer.Argument(help="An ONNX file, or the first operand's shape: 12x128x64 or batch,128,64.")
     ],
-    b: Annotated[str | None, typer.Argument(help="The second operand's shape.")] = None,
+    b: Second = None,
     dtype: DTypeName = "float32",
     target: TargetText = "llvm",
     transpose_a: TransposeA = False,
@@ -103,8 +104,13 @@ def _sizes(texts: list[str] | None) -> dict[str, int]:
 
 @app.command()
 def bench(
-    a: First,
-    b: Second,
+    a: Annotated[
+        str, typer.Argument(help="An AOCL benchmark file, or the first operand's shape: 12x128x64.")
+    ],
+    b: Second = None,
+    check: Annotated[
+        bool, typer.Option("--check", help="Compare a file's results with a reference instead.")
+    ] = False,
     dtype: DTypeName = "float32",
     target: TargetText = "llvm",
     transpose_a: TransposeA = False,
@@ -112,13 +118,20 @@ def bench(
     threads: Annotated[int | None, typer.Option(help="For every implementation, NumPy's included.")] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Check and time every implementation that accepts A @ B, beside NumPy."""
+    """Time the problems in a file, or every implementation that accepts A @ B beside NumPy."""
 
     def reference(x: Array, y: Array, out: Any = None) -> Array:
         result: Array = np.matmul(x.mT if transpose_a else x, y.mT if transpose_b else y, out=out)
         return result
 
     set_num_threads(threads)
+    if b is None:
+        _bench_file(Path(a), Target.parse(target), check, as_json)
+        return
+    if check:
+        raise ArgumentError(
+            "--check is for a file. A product of two shapes is always checked before it is timed"
+        )
     graph, timings = _graph(a, b, dtype, transpose_a, transpose_b), []
     # The spinner's own thread would disturb the timing if it redrew often.
     with (
@@ -142,6 +155,46 @@ def bench(
         )
         table.add_row(f"{'*' if timing.chosen else ' '} {timing.implementation}", *figures)
     Console().print(table)
+
+
+def _bench_file(path: Path, target: Target, check: bool, as_json: bool) -> None:
+    blocks, results = files.read(path), []
+    running.refuse_what_cannot_fit(blocks, check)
+    total, line = sum(len(block.types) or 1 for block in blocks), "{:>5}  {:17} {:>8}  {:21} {:>8}  {}"
+    if not as_json:
+        print(
+            line.format(
+                "line", "type", "problems", "implementation", "check" if check else "Gops", ""
+            ).rstrip()
+        )
+    console = Console(stderr=True)
+    # It is redrawn only between runs, so that it cannot disturb them.
+    with Progress(
+        console=console,
+        auto_refresh=False,
+        transient=True,
+        disable=not console.is_terminal,
+        redirect_stdout=sys.stdout.isatty(),
+    ) as progress:
+        bar = progress.add_task("Checking" if check else "Timing", total=total)
+        for result in running.run(blocks, target, check):
+            results.append(result)
+            progress.update(bar, advance=1, refresh=True)
+            figure = result.status if result.gops is None else f"{result.gops:.1f}"
+            if not as_json:
+                fields = (
+                    result.line,
+                    result.type,
+                    result.problems,
+                    result.implementation,
+                    figure,
+                    result.detail,
+                )
+                print(line.format(*fields).rstrip(), flush=True)
+    if as_json:
+        print(json.dumps([asdict(result) for result in results], indent=2))
+    if failed := sum(result.status == "mismatch" for result in results):
+        raise Error(f"{failed} of {len(results)} checks failed")
 
 
 def parse_shape(text: str) -> tuple[int | str, ...]:

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from ..core.dtypes import widened, Array
+from ..core.dtypes import Array, widened
 from ..core.errors import ArgumentError, OutOfMemoryError, unknown
 from ..core.sizes import as_shape, resolve, show
 from ..graph.ir import Graph, display

@@ -8,8 +8,10 @@ SAMPLE_SECONDS = 0.002
 SETTLE_SECONDS = 0.25  # how long OpenBLAS's and OpenMP's threads may spin after a call
 
 
-def seconds(call: Callable[[], object], budget: float = 0.25) -> float:
-    """The median time of one call, from samples taken over about `budget` seconds."""
+def seconds(
+    call: Callable[[], object], budget: float = 0.25, pick: Callable[[list[float]], float] = statistics.median
+) -> float:
+    """The time of one call, picked from samples taken over about `budget` seconds."""
 
     def sample(calls: int) -> float:
         start = time.perf_counter()
@@ -23,4 +25,4 @@ def seconds(call: Callable[[], object], budget: float = 0.25) -> float:
     end = time.perf_counter() + budget
     while len(samples) < 3 or time.perf_counter() < end:
         samples.append(sample(calls))
-    return statistics.median(samples)
+    return pick(samples)

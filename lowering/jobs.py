@@ -136,7 +136,8 @@ class JobList:
             axes,
             fixed,
             weights=_weights(b),
-            scaling=scaling(b, node.dtype), short=_is_short(b, node.dtype),
+            scaling=scaling(b, node.dtype),
+            short=_is_short(b, node.dtype),
         )
         tensors, fused = [a, b, sums], list[str]()
         contest = self._choose(name, node.op, bare, region)

@@ -97,6 +97,7 @@ class Runner:
             return np.array(lists.Settings(main, epilogue, kinds[number].c.itemsize, transposed), INT64)
 
         self._settings = settings
+        self._spares: dict[int, bytearray] = {}  # fresh pages would cost as much as the walk
         # Loops use the same arrays again and again, and comparing two rosters is far quicker than sorting one.
         self._cleared: list[tuple[object, Array]] = []
         self._cycles, self._walk = drawing.cycles(1, kinds[0].sums, target.cpu), lists.walker()
@@ -111,8 +112,9 @@ class Runner:
         `fresh` results cannot meet anything.
         """
         counts = [len(part.sources[0]) for part in parts]
-        memory = bytearray(sum(counts) * self._group.words * WORD)
-        roster: Array = np.ndarray((sum(counts), self._group.words), INT64, memory)
+        shape, spare = (sum(counts), self._group.words), self._spares.pop(sum(counts), None)
+        memory = spare or bytearray(shape[0] * shape[1] * WORD)
+        roster: Array = np.ndarray(shape, INT64, memory)
         first = work = 0
         for number, part in enumerate(parts):
             rows = roster[first : (first := first + counts[number])]
@@ -122,6 +124,7 @@ class Runner:
         for known, cleared in () if fresh else self._cleared:
             if known == (memory, counts):
                 roster, fresh = cleared, True  # the workers have this one in their caches
+                self._spares = {shape[0]: memory}
                 break
         if not fresh:
             if overlaps.reads_results(roster, [_itemsizes(part) for part in parts]):

@@ -43,7 +43,7 @@ TABLE = "addresses"  # filled in after loading, so that cached code holds no add
 
 HEAD = object.__basicsize__  # the header of every object, which ends with its type
 TUPLE_ITEMS = tuple.__basicsize__
-ALIGNED, WRITEABLE = 0x100, 0x400
+ALIGNED, WRITEABLE, CONTIGUOUS = 0x100, 0x400, 0x3  # the last is in either order
 LAYOUT = (HEAD, TUPLE_ITEMS)  # part of the cache key
 
 

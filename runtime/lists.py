@@ -8,7 +8,7 @@ from typing import NamedTuple
 from ..codegen import machine
 from ..codegen.builder import Function, Unit
 from ..codegen.roster import EXTRAS, A, B, C, Field, Roster
-from ..codegen.values import I64, PTR, Index, Value, equal, maximum, select
+from ..codegen.values import I64, PTR, Index, Value, equal, maximum, minimum, select
 from ..core import cpus
 from . import capi, loader
 from .capi import ArrayField
@@ -55,66 +55,77 @@ class _Array(NamedTuple):
     column_stride: Index
     flags: Value
 
-    def transposed_if(self, flip: Value) -> "_Array":
-        turned = self.columns, self.rows, self.column_stride, self.row_stride
-        rows, columns, down, across = (select(flip, x, y) for x, y in zip(turned, self[1:5], strict=True))
-        return _Array(self.address, rows, columns, down, across, self.flags)
-
 
 def _walk(f: Function) -> None:
     sources, table, words, work_before = f.parameters
     data, shape = (capi.array_pointer(table, field) for field in (ArrayField.DATA, ArrayField.SHAPE))
     roster, work = Roster(data, shape.word(0), shape.word(1)), f.variable(work_before)
     body, epilogue, itemsize, transposed = map(capi.array_pointer(words, ArrayField.DATA).word, range(4))
+    operands = capi.tuple_size(sources)
+    listed = [capi.tuple_item(sources, minimum(position, operands - 1)) for position in (A, B, C)]
+    dtypes = [capi.dtype_word(_item(f, source, 0)) for source in listed]
     for index in f.range(roster.count):
         entry = roster.entry(index)
 
-        def read(position: Index, extra: bool = False) -> _Array:
-            array = _read(f, capi.tuple_item(sources, position), index, extra)
-            if position is A or position is B:
-                array = array.transposed_if((transposed & 1 << position) > 0)
-            entry.put_operand(position, (array.address, array.row_stride, array.column_stride))
-            return array
+        def matrix(position: int) -> _Array:
+            array = _read(f, _item(f, listed[position], index), dtypes[position], None)
+            address, rows, columns, down, across, _ = array
+            flip = position != C and (transposed & 1 << position) > 0
+            entry.put_operand(position, (address, down, across))
+            for _ in f.when(flip):
+                entry.put_operand(position, (address, across, down))
+            return array._replace(rows=select(flip, columns, rows), columns=select(flip, rows, columns))
 
-        a, b = read(A), read(B)
+        a, b = matrix(A), matrix(B)
         _require(f, equal(a.columns, b.rows))
-        for _ in f.when(capi.tuple_size(sources) > C):
-            c = read(C)
-            _require(f, equal(c.rows, a.rows) & equal(c.columns, b.columns) & _takes_results(c, itemsize))
-        for position in f.range(EXTRAS, capi.tuple_size(sources)):
-            extra = read(position, extra=True)
-            for size, wanted in ((extra.rows, a.rows), (extra.columns, b.columns)):
-                _require(f, equal(size, wanted) | equal(size, 1))
+        for _ in f.when(operands > C):
+            c = matrix(C)
+            _require(f, equal(c.rows, a.rows), equal(c.columns, b.columns), (c.flags & capi.WRITEABLE) > 0)
+            for _ in f.when(equal(c.flags & capi.CONTIGUOUS, 0)):
+                _require(f, _takes_results(c, itemsize))
+        for position in f.range(EXTRAS, operands):
+            source = capi.tuple_item(sources, position)
+            for in_tuple in f.branch(capi.is_a(source, "tuple")):
+                first = _item(f, source, 0) if in_tuple else source
+                array = _item(f, source, index) if in_tuple else source
+                extra = _read(f, array, capi.dtype_word(first), int(not in_tuple))
+                offset = 0 if in_tuple else index * capi.array_pointer(source, ArrayField.STRIDES).word(0)
+                entry.put_operand(position, (extra.address + offset, extra.row_stride, extra.column_stride))
+                for size, wanted in ((extra.rows, a.rows), (extra.columns, b.columns)):
+                    _require(f, equal(size, wanted) | equal(size, 1))
         entry.put(Field.BODY, body)
         entry.put(Field.EPILOGUE, epilogue)
         work.set(entry.put_sizes(a.rows, b.columns, a.columns, work.get()))
     f.finish(work.get())
 
 
-def _require(f: Function, condition: Index) -> None:
-    for _ in f.when(equal(condition, 0)):
-        f.finish(REFUSED)
+def _require(f: Function, *conditions: Index) -> None:
+    for condition in conditions:
+        for holds in f.branch(condition):
+            if not holds:
+                f.finish(REFUSED)
 
 
-def _read(f: Function, source: Value, index: Index, extra: bool) -> _Array:
-    array, offset, skipped = f.variable(source), f.variable(0), f.variable(0)
-    for listed in f.branch(capi.is_a(source, "tuple") if extra else True):
-        if listed:
-            array.set(capi.tuple_item(source, index))
-            _require(f, capi.is_a(array.get(), "ndarray"))  # the first has passed this, as index 0
-            _require(f, equal(capi.dtype_word(array.get()), capi.dtype_word(capi.tuple_item(source, 0))))
-        else:
-            offset.set(index * capi.array_pointer(source, ArrayField.STRIDES).word(0))
-            skipped.set(1)
-    rank, flags = (capi.array_int(array.get(), field) for field in (ArrayField.RANK, ArrayField.FLAGS))
-    _require(f, (rank - skipped.get() <= 2 if extra else equal(rank, 2)) & ((flags & capi.ALIGNED) > 0))
+def _item(f: Function, source: Value, index: Index) -> Value:
+    item = capi.tuple_item(source, index)
+    _require(f, capi.is_a(item, "ndarray"))
+    return item
+
+
+def _read(f: Function, array: Value, dtype: Value, skipped: int | None) -> _Array:
+    """A matrix, or else an extra whose first so many axes are not its own."""
+    rank, flags = (capi.array_int(array, field) for field in (ArrayField.RANK, ArrayField.FLAGS))
+    fits = equal(rank, 2) if skipped is None else rank <= 2 + skipped
+    _require(f, equal(capi.dtype_word(array), dtype), fits, (flags & capi.ALIGNED) > 0)
     sizes, strides = [f.variable(1), f.variable(1)], [f.variable(0), f.variable(0)]
-    for axis, size, stride in zip((rank - 2, rank - 1) if extra else (0, 1), sizes, strides, strict=True):
-        for _ in f.when(axis >= skipped.get() if extra else True):
-            size.set(capi.array_pointer(array.get(), ArrayField.SHAPE).word(axis))
-            step = capi.array_pointer(array.get(), ArrayField.STRIDES).word(axis)
-            stride.set(select(equal(size.get(), 1), 0, step) if extra else step)
-    address = capi.array_pointer(array.get(), ArrayField.DATA) + offset.get()
+    for axis, size, stride in zip(
+        (0, 1) if skipped is None else (rank - 2, rank - 1), sizes, strides, strict=True
+    ):
+        for _ in f.when(True if skipped is None else axis >= skipped):
+            size.set(capi.array_pointer(array, ArrayField.SHAPE).word(axis))
+            step = capi.array_pointer(array, ArrayField.STRIDES).word(axis)
+            stride.set(step if skipped is None else select(equal(size.get(), 1), 0, step))
+    address = capi.array_pointer(array, ArrayField.DATA)
     return _Array(address, sizes[0].get(), sizes[1].get(), strides[0].get(), strides[1].get(), flags)
 
 
@@ -127,4 +138,4 @@ def _takes_results(c: _Array, itemsize: Value) -> Index:
         return clear & ((inner_size <= 1) | (inner >= itemsize))
 
     apart = nested(across, c.columns, down, c.rows) | nested(down, c.rows, across, c.columns)
-    return ((c.flags & capi.WRITEABLE) > 0) & (apart | equal(c.rows * c.columns, 0))
+    return apart | equal(c.rows * c.columns, 0)

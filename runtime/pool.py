@@ -16,7 +16,7 @@ from .program import StepField
 
 POOL, WORKER = "pool", "worker"
 SLOT_BYTES = 128  # a pair of cache lines, as CPUs fetch them together
-SPINS = 4096  # about 100 us, after which an idle worker sleeps
+SPINS = 12288  # about 250 us, after which an idle worker sleeps
 
 
 class Shared(enum.IntEnum):

@@ -53,7 +53,9 @@ def depth_block(k: Size, cpu: CPU, prepacked: bool = False) -> Size:
     return cast(Size, minimum(k, ceil_div(k, maximum(blocks, 1) * multiple) * multiple))
 
 
-def weight_format(cpu: CPU, a: DType, b: DType, sums: DType, scaling: Scaling | None = None, short: bool = False) -> Format:
+def weight_format(
+    cpu: CPU, a: DType, b: DType, sums: DType, scaling: Scaling | None = None, short: bool = False
+) -> Format:
     """How constant weights are packed, for every row count. Narrow ones stay narrow."""
     width = shapes.general_width(cpu) * Vectors.widest(cpu, sums).width
     if dot := dot_for(cpu, a, b, sums, short):

@@ -56,7 +56,9 @@ _COMPOSED: dict[str, Callable[[Value, Node], Value]] = {
     "CastLike": lambda x, node: x.astype(node[1].dtype),
     "Celu": lambda x, node: node.get("alpha", 1.0) * _elu(x / node.get("alpha", 1.0), 1.0),
     "Clip": lambda x, node: pointwise.clip(x, node.optional(1), node.optional(2)),
-    "Div": lambda x, node: apply("divide" if widened(x.dtype).kind in "fc" else "truncate_divide", x, node[1]),
+    "Div": lambda x, node: apply(
+        "divide" if widened(x.dtype).kind in "fc" else "truncate_divide", x, node[1]
+    ),
     "Elu": lambda x, node: _elu(x, node.get("alpha", 1.0)),
     "Gelu": lambda x, node: pointwise.gelu(x, node.get("approximate", "none")),
     "HardSigmoid": lambda x, node: pointwise.clip(node.get("alpha", 0.2) * x + node.get("beta", 0.5), 0, 1),

@@ -19,8 +19,12 @@ def _table(node: Node, index: int, x: Value) -> Value | None:
     if not block:
         return table.reshape(-1, *[1] * (x.ndim - 1 - axis))
     before, after = table.shape[:axis], table.shape[axis + 1 :]
-    repeated = layout.broadcast_to(layout.expand_dims(table, axis + 1), (*before, table.shape[axis], block, *after))
-    return repeated.reshape(*before, table.shape[axis] * block, *after)[(*[slice(None)] * axis, slice(x.shape[axis]))]
+    repeated = layout.broadcast_to(
+        layout.expand_dims(table, axis + 1), (*before, table.shape[axis], block, *after)
+    )
+    return repeated.reshape(*before, table.shape[axis] * block, *after)[
+        (*[slice(None)] * axis, slice(x.shape[axis]))
+    ]
 
 
 def _quantised(x: Value, scale: Value, zero: Value) -> Value:
@@ -45,7 +49,12 @@ def dequantize(node: Node) -> Value:
     x, code = node[0], node.get("output_dtype", 0)
     dtype, given = dtype_of(code) if code else node[1].dtype, [node.optional(index) for index in range(3)]
     constant = all(value is None or value.op == "constant" for value in given)
-    if constant and (x.dtype, x.ndim, dtype) == (INT4, 2, FLOAT32) and node.get("block_size") and node.get("axis", 1) in (0, -2):
+    if (
+        constant
+        and (x.dtype, x.ndim, dtype) == (INT4, 2, FLOAT32)
+        and node.get("block_size")
+        and node.get("axis", 1) in (0, -2)
+    ):
         q, scales, zeros = (None if value is None else value.attributes["load"]() for value in given)
         return node.graph.constant(pack_int4(q, scales, zeros, group_size=node.get("block_size")))
     scale, zero = _table(node, 1, x), _table(node, 2, x)

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from ...core.dtypes import widened
 from ...core.errors import ModelError
 from ...core.symbols import Size, greatest, quotient
-from ...core.dtypes import widened
 from ...graph import indexing, layout, pointwise
 from ...graph.value import Value
 from .node import Node, converts

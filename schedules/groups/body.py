@@ -29,6 +29,7 @@ from .epilogue import matrix_of
 CHUNK_ROWS, CHUNK_ROW_BYTES = 480, 2048
 SUMS_BYTES = CHUNK_ROWS * padded_row(CHUNK_ROW_BYTES)
 A_BYTES = 2**21
+TINY = 32  # a power of two; no such product is ever cut
 
 
 def _b_bytes(cpu: CPU) -> int:
@@ -106,6 +107,8 @@ class Body(Subroutine):
     def emit(self, f: Function) -> None:
         row, following, top, left, rows, columns, scratch = f.parameters
         entry, size = Entry(row), self.sums.itemsize
+        if self.a == self.b == self.sums and not self.packed:
+            _finish_if_tiny(f, entry, self.sums, Entry(following))
         whole, gathers = piece_of(entry, self.a, self.b, self.sums), entry(Field.EPILOGUE).compare("ne", 0)
         b = matrix_of(entry, B, self.b) if self.packed else whole.b
         # With a short sum, chunks are low enough to stay in a near cache.
@@ -134,6 +137,19 @@ class Body(Subroutine):
                         multiplier.by_matrix(piece)
                 for _ in f.when(gathers):
                     epilogue.call(f, entry, sums, first_row, first_column, m, n)
+
+
+def _finish_if_tiny(f: Function, entry: Entry, dtype: DType, following: Entry) -> None:
+    """For these, choosing a form would take a fifth of the time."""
+    (m, n, k), (a, b, c) = entry.sizes, (matrix_of(entry, index, dtype) for index in (A, B, C))
+    odd = (
+        (a.column_stride ^ dtype.itemsize)
+        | (b.column_stride ^ dtype.itemsize)
+        | (c.column_stride ^ dtype.itemsize)
+    )  # type: ignore[operator]
+    for _ in f.when(equal(odd | entry(Field.EPILOGUE) | (m | n | k) & -TINY, 0)):
+        f.call_shared(overlapped.multiply, *(x.known_by_rows() for x in (a, b, c)), m, n, k, following)
+        f.finish()
 
 
 class Multiplier:
@@ -189,7 +205,7 @@ class Multiplier:
                 f.call_shared(pack, self.vectors, source, panel, rows, columns)
             operands.append(either(packs, panel, source))
         a, b = operands
-        overlapped.multiply(f, a, b, p.c.known_by_rows(), p.m, p.n, p.k, self.following)
+        f.call_shared(overlapped.multiply, a, b, p.c.known_by_rows(), p.m, p.n, p.k, self.following)
 
 
 def _dots(f: Function, p: Piece, scratch: Value) -> None:

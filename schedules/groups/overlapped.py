@@ -21,25 +21,31 @@ class Fetcher:
     """Brings the next product's operands into the cache, a few lines before each tile."""
 
     def __init__(self, f: Function, following: Entry, tiles: Index, work: Index) -> None:
-        self._f, self._streams = f, []
-        m, n, k = following.sizes
+        self._f = f
         self._wanted = f.value(work >= LEAST_FETCHED_WORK)
-        for index, sizes in ((B, (k, n)), (A, (m, k)), (C, (m, n))):
-            address, *strides = following.operand(index)
-            span, step = (
-                maximum(*(size * stride for size, stride in zip(sizes, strides, strict=True))),
-                f.variable(0),
-            )
-            for _ in f.when(self._wanted & span.compare("ule", f.cpu.l2_bytes // 4)):
-                step.set(ceil_div(span, tiles * CACHE_LINE) * CACHE_LINE)
-            self._streams.append((f.variable(address), step.get()))
+        self._streams = [(f.variable(following.address), f.variable(0)) for _ in range(3)]
+        for _ in f.when(self._wanted):
+            m, n, k = following.sizes
+            for (index, sizes), (cursor, step) in zip(
+                ((B, (k, n)), (A, (m, k)), (C, (m, n))), self._streams, strict=True
+            ):
+                address, *strides = following.operand(index)
+                span = f.value(maximum(*(size * stride for size, stride in zip(sizes, strides, strict=True))))
+                cursor.set(address)
+                step.set(
+                    select(
+                        span.compare("ule", f.cpu.l2_bytes // 4),
+                        ceil_div(span, tiles * CACHE_LINE) * CACHE_LINE,
+                        0,
+                    )
+                )
 
     def advance(self) -> None:
         for _ in self._f.when(self._wanted):
             for cursor, step in self._streams:
-                for offset in self._f.range(0, step, CACHE_LINE):
+                for offset in self._f.range(0, step.get(), CACHE_LINE):
                     (cursor.get() + offset).prefetch()
-                cursor.set(cursor.get() + step)
+                cursor.set(cursor.get() + step.get())
 
 
 def multiply(
