@@ -8,7 +8,7 @@ demo: $(VENV)/has-base
 	$(BIN)/python examples/demo.py
 
 test: lint
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4
 
 test-exports: $(VENV)/has-exporters
 	TEST_EXPORTS=1 $(BIN)/pytest tests/test_exports.py

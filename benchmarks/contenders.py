@@ -94,10 +94,10 @@ def onnxruntime(case, a, b, out, threads):
 
 def mkl(case, a, b, out, threads):
     """The strided batch routine, called directly."""
-    from stratagemm.strategy.libraries import gemm, mkl
+    from stratagemm.strategy.libraries import calling, mkl
 
     binding, whole = mkl.LIBRARY.open(), ctypes.c_int64
-    function = binding.handle[binding.symbols[gemm.routine(a.dtype)]]
+    function = binding.handle[binding.symbols[calling.Routine.of(*[a.dtype] * 3).name]]
     function.restype = None
 
     def factor(value):
@@ -107,10 +107,10 @@ def mkl(case, a, b, out, threads):
     def stack(x):  # unlike a bare address, data_as keeps the array alive
         return x.ctypes.data_as(ctypes.c_void_p), whole(x.shape[2]), whole(x[0].size)
 
-    flags = (gemm.TRANSPOSE if name in case.transposed else gemm.NO_TRANSPOSE for name in "ab")
+    flags = (calling.TRANSPOSE if name in case.transposed else calling.NO_TRANSPOSE for name in "ab")
     sizes = map(whole, (case.m, case.n, case.k))
     arguments = (
-        gemm.ROW_MAJOR,
+        calling.ROW_MAJOR,
         *flags,
         *sizes,
         factor(1),

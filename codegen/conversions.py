@@ -21,10 +21,9 @@ def convert(x: Value, source: DType, target: DType) -> Value:
         return convert(x.shifted("shl", 4).shifted("ashr", 4), INT8, target)
     if target.kind == "b":
         return x.compare("ne", 0)
-    if target == BFLOAT16:
-        return _to_bfloat16(convert(x, source, FLOAT32))
-    if target == FLOAT16:
-        return _to_float16(_rounded_to_odd(x) if x.type.scalar == "double" else convert(x, source, FLOAT32))
+    if target in HALVES:
+        single = _rounded_to_odd(x) if x.type.scalar == "double" else convert(x, source, FLOAT32)
+        return _to_bfloat16(single) if target == BFLOAT16 else _to_float16(single)
     type = lane_type(target).vector(x.type.lanes)
     if x.type.is_float and not type.is_float:
         x = _saturated(x, target)
@@ -93,7 +92,7 @@ def _to_float16(x: Value) -> Value:
 
 
 def _rounded_to_odd(x: Value) -> Value:
-    """A double as a float that rounds to float16 as the double itself would."""
+    """A double as a float that rounds to 16 bits as the double itself would."""
     single = _as(x, "float", "fptrunc")
     back = _as(single, "double", "fpext")
     towards_zero = _as(single, "i32") - _as(intrinsic("fabs", back) > intrinsic("fabs", x), "i32", "zext")

@@ -33,7 +33,7 @@ class Dot(NamedTuple):
 
     @property
     def spare_registers(self) -> int:
-        return 2 if self.before else int(self.a == INT16)
+        return 2 if self.before or self.a == INT16 else 0
 
     def load(self, address: Value, lanes: int) -> Value:
         """A row of packed B."""

@@ -27,7 +27,7 @@ def row_words(operands: int) -> int:
 
 def work(m: Size, n: Size, k: Size) -> Size:
     """In multiply-adds, with the traffic and the overheads counted as some more."""
-    return select((m > 0) & (n > 0), (m + 6) * (n + 6) * (k + 6), 0) + 1000  # type: ignore[return-value]
+    return select((m > 0) & (n > 0), (m + 6) * (n + 6) * (k + 6), 0) + 1000
 
 
 class Entry(NamedTuple):
@@ -69,7 +69,7 @@ class Entry(NamedTuple):
 
 class Roster(NamedTuple):
     address: Value
-    count: Value
+    length: Value
     words: Value  # in a row
 
     def entry(self, index: Index) -> Entry:

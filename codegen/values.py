@@ -1,6 +1,6 @@
 """LLVM types and values. Values take Python's operators and mix with Python ints."""
 
-from typing import TYPE_CHECKING, NamedTuple, NoReturn, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, NamedTuple, NoReturn, TypeAlias, TypeVar, overload
 
 if TYPE_CHECKING:
     from .builder import Function
@@ -88,6 +88,9 @@ class Value:
     def __mod__(self, other: "Index") -> "Value":
         return self.apply("urem", other)
 
+    def __rmod__(self, other: int) -> "Value":
+        return self.function.value(other) % self
+
     def __and__(self, other: "Index") -> "Value":
         return self.apply("and", other)
 
@@ -168,6 +171,10 @@ def equal(left: Index, right: Index) -> Index:
     return right.compare("eq", left) if isinstance(right, Value) else left == right
 
 
+@overload
+def select(condition: int, then: int, otherwise: int) -> int: ...
+@overload
+def select(condition: Index, then: Index, otherwise: Index) -> Index: ...
 def select(condition: Index, then: Index, otherwise: Index) -> Index:
     if not isinstance(condition, Value):
         return then if condition else otherwise
@@ -182,9 +189,17 @@ def choose(condition: Index, then: Value, otherwise: Value | float) -> Value:
     return then.function.emit(then.type, f"select {condition}, {then}, {other}")
 
 
+@overload
+def minimum(left: int, right: int) -> int: ...
+@overload
+def minimum(left: Index, right: Index) -> Index: ...
 def minimum(left: Index, right: Index) -> Index:
     return select(left < right, left, right)
 
 
+@overload
+def maximum(left: int, right: int) -> int: ...
+@overload
+def maximum(left: Index, right: Index) -> Index: ...
 def maximum(left: Index, right: Index) -> Index:
     return select(left > right, left, right)

@@ -67,5 +67,5 @@ def promoted(*operands: DType | complex) -> DType:
 
 def limits(dtype: DType) -> tuple[int, int]:
     """The least and the greatest value of an integer type."""
-    info = ml_dtypes.iinfo(dtype)
+    info = ml_dtypes.iinfo(dtype)  # type: ignore[no-untyped-call]
     return int(info.min), int(info.max)

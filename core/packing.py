@@ -3,7 +3,7 @@
     strip = for each group of rows, its scales and then its zero points | rows | padding
     row   = for each column, `depth` neighbouring elements of the sum
 
-A row of int4 has its first half of the columns, plus 8, in the low halves of its bytes, and the rest in the high.
+A row of int4 has its first half of the columns, plus 8, in its bytes' low halves, and the rest in the high.
 """
 
 from collections.abc import Callable

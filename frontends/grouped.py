@@ -1,4 +1,4 @@
-"""`grouped_matmul`: reads its options, and either adds nodes or sorts the problems into kinds and runs them."""
+"""`grouped_matmul`: either adds nodes, or sorts the problems into kinds and runs them."""
 
 import functools
 import operator
@@ -10,12 +10,12 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from ..core import arrays
-from ..core.dtypes import INT32, UINT8, Array, DType
+from ..core.dtypes import FLOAT32, INT32, UINT8, Array, DType, as_dtype, promoted
 from ..core.errors import ArgumentError, DTypeError, ShapeError
 from ..core.packing import PackedWeights
 from ..core.sizes import show
 from ..core.target import Target, TargetLike
-from ..graph import groups, integers, layout, products
+from ..graph import groups, integers, layout, pointwise, products
 from ..graph.ir import Graph
 from ..graph.value import Value
 from ..lowering import lists
@@ -102,14 +102,16 @@ def _node(graph: Graph, what: str, p: Problems, out_dtype: DTypeLike | None) -> 
     )
     groups.check(what, a, b)
     centres = p.a_zero_point is not None or p.b_zero_point is not None
-    wanted = INT32 if centres and out_dtype is None else out_dtype
-    sums, dtype = groups.dtypes(what, a.dtype, products.weight_dtype(b), a.shape[1], wanted, recipe.changes)
+    sums, dtype = groups.dtypes(
+        what, a.dtype, products.weight_dtype(b), a.shape[1], out_dtype, recipe.changes
+    )
     y = groups.member(what, a, b, INT32 if centres else sums)
     if centres:
         y = integers.centre(what, y, a, b, p.a_zero_point, p.b_zero_point)
     alpha = graph.constant(np.array(p.alpha, groups.factor_dtype(y.dtype, p.alpha)))
-    extras = [graph.lift(x) for x in extras_of(p.extras)]
-    return recipe.apply(y, a.dtype, alpha, alpha, None, extras, dtype, wanted is not None)
+    extras = [x if pointwise.is_number(x) else graph.lift(x) for x in extras_of(p.extras)]
+    bytewise = products.exact_depth(a.dtype, b.dtype) > 0
+    return recipe.apply(y, bytewise, [alpha], extras, dtype, out_dtype is not None)
 
 
 def _may_be_uniform(p: Problems) -> bool:
@@ -138,8 +140,10 @@ def _may_be_uniform(p: Problems) -> bool:
 def _run(sorted_problems: Sequence[Problems], out_dtype: DTypeLike | None, target: Any) -> Any:
     """The results for each of several uniform sets of problems, or None if their arrays need converting."""
     parts: list[Part] = []
+    packs = any(type(p.b[0]) is PackedWeights for p in sorted_problems)
+    cpu = Target.parse(target.target if isinstance(target, Asking) else target).cpu if packs else None
     for p in sorted_problems:
-        if (part := post_ops.part_for(p, out_dtype)) is None:
+        if (part := post_ops.part_for(p, out_dtype, cpu)) is None:
             return None
         parts.append(part)
     if isinstance(target, Asking):
@@ -163,12 +167,16 @@ def _with_copies(part: Part) -> Part:
 
 def _run_any(given: Problems, out_dtype: DTypeLike | None, target: Any) -> Any:
     """Converts and checks each array, and sorts the problems by the code that they need."""
-    p = given._replace(
-        a=_converted("a", given.a),
-        b=_converted("b", given.b),
-        extras=given.extras
-        and tuple([_converted("extras", extras_of(x), i) for i, x in enumerate(given.extras)]),
-    )
+    p = given._replace(a=_converted("a", given.a), b=_converted("b", given.b))
+    if p.extras:
+        # As in NumPy, a Python number must not widen the post-ops.
+        like = promoted(as_dtype(p.a[0].dtype, f"{_NAME}: a"), as_dtype(p.b[0].dtype, f"{_NAME}: b"))
+        like = FLOAT32 if like.itemsize < 4 else like
+        entries = (
+            [np.array(x, promoted(like, x)) if pointwise.is_number(x) else x for x in extras_of(entry)]
+            for entry in p.extras
+        )
+        p = p._replace(extras=tuple([_converted("extras", entry, i) for i, entry in enumerate(entries)]))
     outputs = given.c and [arrays.writable_view(x, f"{_NAME}: out[{i}]") for i, x in enumerate(given.c)]
     p = p._replace(
         c=outputs
@@ -180,10 +188,7 @@ def _run_any(given: Problems, out_dtype: DTypeLike | None, target: Any) -> Any:
     for index in range(len(p.a)):
         kinds.setdefault(_checked_kind(p, index), []).append(index)
     if p.a_zero_point is not None or p.b_zero_point is not None:
-        p, out_dtype = (
-            _with_sums_for_zero_points(p, target),
-            INT32 if out_dtype is None and not p.c else out_dtype,
-        )
+        p = _with_sums_for_zero_points(p, target)
     found = _run([p.taken(indices) for indices in kinds.values()], out_dtype, target)
     if found is None:  # all else was checked
         raise ShapeError(f"{_NAME}: an array that an epilogue uses does not broadcast to a problem's result")
@@ -237,7 +242,7 @@ def _checked_kind(problems: Problems, index: int) -> object:
     for name, operands in (("a", problems.a), ("b", problems.b), ("out", problems.c)):
         if operands and operands[index].dtype != operands[0].dtype:
             raise DTypeError(
-                f"{what}: {name} is {operands[index].dtype}, and {operands[0].dtype} in problem 0. All must be alike"
+                f"{what}: {name} is {operands[index].dtype}, but it is {operands[0].dtype} in problem 0"
             )
     # The walk tells apart even equal dtypes, such as long and long long.
     spellings = [(x.dtype.num, x.dtype.byteorder) for x in (p.a, p.b, p.c, *extras) if x is not None]

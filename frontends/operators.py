@@ -64,7 +64,7 @@ def segment_matmul(
     out: Any = None,
     target: TargetLike = LLVM,
 ) -> Any:
-    """Rows `offsets[i]:offsets[i + 1]` of `x[rows, k]` times `w[i]` of `w[groups, k, n]`. Other rows give zeros."""
+    """Rows `offsets[i]:offsets[i + 1]` of `x` times the matrix `w[i]`. Any other rows give zeros."""
     return call(groups.segment_matmul, (x, _needed(w), _needed(offsets)), (out_dtype,), out, target)
 
 

@@ -10,7 +10,7 @@ from numpy.lib.stride_tricks import as_strided
 from numpy.typing import DTypeLike
 
 from ..codegen.formulas import Formula
-from ..core import cpus
+from ..core.cpus import CPU
 from ..core.dtypes import FLOAT32, INT32, INT64, Array, DType, as_dtype
 from ..core.errors import ArgumentError, DTypeError, OutOfMemoryError
 from ..core.packing import Format, PackedWeights
@@ -53,31 +53,25 @@ class Recipe(NamedTuple):
     def apply(
         self,
         y: Value,
-        operand: DType,
-        alpha: Value,
-        beta: Value,
-        c: Value | None,
+        bytewise: bool,
+        scaling: Sequence[Value],
         extras: Sequence[Value],
         dtype: DType,
         asked: bool,
     ) -> Value:
+        """`scaling` is alpha, and beta and C if needed. Unless `asked`, an epilogue sets the dtype."""
         if extras and self.epilogue is None:
             raise ArgumentError(f"{_NAME}: extras are for an epilogue, and a problem that has them has none")
-        y = groups.scaled(
-            y, alpha if self.alpha is None else self.alpha, beta if self.beta is None else self.beta, c
-        )
-        return (
-            groups.finished(
-                y,
-                operand.itemsize < 4 and y.dtype.kind != "c",
-                self.epilogue,
-                extras,
-                dtype,
-                asked and self.changes,
-            )
-            if self.changes
-            else products.stored(y, dtype, asked)
-        )
+        if self.alpha != 1:
+            y = pointwise.apply("where", False, y, 0) if self.alpha == 0 else scaling[0] * y
+        if self.beta != 0:
+            _, beta, c = scaling
+            y = y + (beta * c if self.beta is None or c.dtype.kind in "iu" else c)
+        if self.epilogue is not None:
+            y = groups.post_ops(y, bytewise, self.epilogue, extras)
+            if not asked:
+                return pointwise.narrow(y, dtype)
+        return products.stored(y if y.dtype == dtype else pointwise.widen(y), dtype, asked or self.changes)
 
 
 def _special(what: str, factor: Any) -> int | None:
@@ -95,11 +89,14 @@ class Traced(NamedTuple):
     longest: int | None  # the k up to which its sums are exact, where a longer one needs other code
 
 
-def part_for(p: Problems, out_dtype: DTypeLike | None) -> Part | None:
-    """The problems are all of one kind, unless this or the walk refuses them. Allocates any results."""
+def part_for(p: Problems, out_dtype: DTypeLike | None, cpu: CPU | None) -> Part | None:
+    """The problems are all of one kind, unless this or the walk refuses them. Allocates any results.
+
+    Only packed weights need the CPU.
+    """
     recipe = Recipe.of(_NAME, p)
     transposed, b = int(p.transpose_a) | int(p.transpose_b) << 1, p.b
-    packed = b[0].format if type(b[0]) is PackedWeights else None
+    packed = (b[0].format, cpu) if cpu and type(b[0]) is PackedWeights else None
     extras: list[Source] = (
         [p.extras]
         if p.extras and type(p.extras[0]) is np.ndarray
@@ -184,14 +181,14 @@ def _trace(
     recipe: Recipe,
     a: DType,
     b: DType,
-    packed: Format | None,
+    packed: tuple[Format, CPU] | None,
     wanted: DType | None,
     extras: tuple[DType, ...],
     centres: bool,
     factor: complex,
     k: int,
 ) -> Traced:
-    a, b, scaling = as_dtype(a, f"{_NAME}: a"), as_dtype(b, f"{_NAME}: b"), packed and packed.scaling
+    a, b, scaling = as_dtype(a, f"{_NAME}: a"), as_dtype(b, f"{_NAME}: b"), packed and packed[0].scaling
     sums, dtype = groups.dtypes(_NAME, a, None if scaling else b, k, wanted, recipe.changes)
     sums = INT32 if centres else sums
     factors, graph = groups.factor_dtype(sums, factor), Graph()
@@ -204,17 +201,23 @@ def _trace(
         *[(shape, INT32)] * (5 * centres),
         *((shape, x) for x in extras),
     ]
-    alpha, beta, c, *others = arguments = [
-        graph.input(str(index), tuple(sizes), x) for index, (sizes, x) in enumerate(given)
-    ]
-    centred = integers.centred(y, *others[:5]) if centres else y
-    result = recipe.apply(centred, a, alpha, beta, c, others[5 * centres :], dtype, wanted is not None)
+    arguments = [graph.input(str(index), tuple(sizes), x) for index, (sizes, x) in enumerate(given)]
+    terms, others = arguments[3 : 3 + 5 * centres], arguments[3 + 5 * centres :]
+    bytewise = products.exact_depth(a, b) > 0
+    centred = integers.centred(y, *terms) if centres else y
+    result = recipe.apply(centred, bytewise, arguments[:3], others, dtype, wanted is not None)
     formula, inputs = _formula(graph, y, result)
     if scaling and sums != FLOAT32:
         b, packed = FLOAT32, None
-    form = packed and weight_format(cpus.host(), a, b, sums, scaling)
+    form = packed and weight_format(packed[1], a, b, sums, scaling)
     kind = Kind(
-        a, form.dtype if form else b, sums, dtype, form, formula, tuple(not value.ndim for value in inputs)
+        a,
+        form.dtype if form else b,
+        sums,
+        result.dtype,
+        form,
+        formula,
+        tuple(not value.ndim for value in inputs),
     )
     numbers = {value: index for index, value in enumerate(arguments)}
     sources = tuple(numbers[value] if value in numbers else value.attributes["load"]() for value in inputs)

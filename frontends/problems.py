@@ -42,9 +42,11 @@ class Problems(NamedTuple):
         count = len(operands[0])
         for field in problems:
             if type(field) is tuple and len(field) != count:
-                what = next(key for key, value in problems._asdict().items() if value is field)
+                what = (
+                    "out" if field is problems.c else Problems._fields[[*map(id, problems)].index(id(field))]
+                )
                 raise ArgumentError(
-                    f"{name}: there are {count} problems, but {'out' if what == 'c' else what} has {len(field)} entries"
+                    f"{name}: there are {count} problems, but {what} has {len(field)} entries"
                 )
         return problems
 
@@ -61,14 +63,7 @@ class Problems(NamedTuple):
 
 
 def extras_of(entry: Any) -> tuple[Any, ...]:
-    """One problem's. A Python float must not make the post-ops run in float64, if float32 holds it."""
-    items = () if entry is None else entry if isinstance(entry, _LISTS) else (entry,)
-    return tuple(
-        [
-            np.float32(x) if type(x) is float and abs(x) < 1e38 and float(np.float32(x)) == x else x
-            for x in items
-        ]
-    )
+    return () if entry is None else tuple(entry) if isinstance(entry, _LISTS) else (entry,)
 
 
 def flag(what: str, given: Any) -> bool:

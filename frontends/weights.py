@@ -59,7 +59,8 @@ def pack_int4(q: Any, scale: Any, zero_point: Any = None, *, group_size: int | N
             tables[name] = np.broadcast_to(table, shape)
         except ValueError:
             raise ShapeError(
-                f"pack_int4: {name} must broadcast to {show(shape)}, a row for each group, got {show(table.shape)}"
+                f"pack_int4: {name} must broadcast to {show(shape)}, a row for each group, "
+                f"got {show(table.shape)}"
             ) from None
     scaling = Scaling(scales.dtype, zero_point is not None, rows)
     form = weight_format(cpus.host(), FLOAT32, INT4, FLOAT32, scaling)
@@ -69,14 +70,15 @@ def pack_int4(q: Any, scale: Any, zero_point: Any = None, *, group_size: int | N
 def quantize_int4(
     weights: Any, group_size: int | None = 32, *, symmetric: bool = True, scale_dtype: DTypeLike = BFLOAT16
 ) -> PackedWeights:
-    """Rounds a matrix [k, n], or a stack of them, to int4, with a scale for each `group_size` rows of a column.
+    """Rounds a matrix [k, n], or a stack of them, to int4, with a scale for a column's every `group_size`.
 
     Unless it is `symmetric`, each group has a zero point too.
     """
     values, dtype = _matrices(weights, "quantize_int4"), as_dtype(scale_dtype, "quantize_int4: scale_dtype")
     if widened(values.dtype).kind != "f" or widened(dtype) != FLOAT32:
         raise DTypeError(
-            f"quantize_int4 takes floats, with scales of float32, float16 or bfloat16; got {values.dtype} and {dtype}"
+            f"quantize_int4 takes floats, with scales of float32, float16 or bfloat16; "
+            f"got {values.dtype} and {dtype}"
         )
     *stack, k, n = values.shape
     rows = _group_rows(group_size, k) or max(k, 1)

@@ -9,7 +9,7 @@ from numpy.typing import DTypeLike
 from ..core.dtypes import FLOAT32, FLOAT64, INT32, INT64, DType, as_dtype, widened
 from ..core.errors import ArgumentError, DTypeError, ShapeError
 from ..core.sizes import show
-from . import pointwise, products
+from . import products
 from .value import Value
 
 
@@ -18,18 +18,14 @@ def dtypes(
 ) -> tuple[DType, DType]:
     """Of the sums and of the result. After post-ops, any real sums may be stored as any dtype."""
     summed = FLOAT32 if b is None else b
+    bytewise = products.exact_depth(a, summed) > 0
+    # Promotion would give bytes a type that they wrap round in at once.
+    default = INT32 if bytewise else None
+    dtype = products.result_dtype(what, a, b, default if post_ops or out_dtype is None else out_dtype)
     if not post_ops:
-        dtype = products.result_dtype(what, a, b, out_dtype)
         return products.summed_in(a, summed, dtype, k), dtype
-    natural = products.result_dtype(what, a, b, None)
-    exact = (
-        FLOAT32
-        if products.exact_depth(a, summed) > 0
-        else INT64
-        if widened(natural).kind in "biu"
-        else natural
-    )
-    return products.summed_in(a, summed, exact, k), natural if out_dtype is None else as_dtype(
+    exact = FLOAT32 if bytewise else INT64 if widened(dtype).kind in "biu" else dtype
+    return products.summed_in(a, summed, exact, k), dtype if out_dtype is None else as_dtype(
         out_dtype, f"{what}: out_dtype"
     )
 
@@ -60,47 +56,14 @@ def factor_dtype(sums: DType, *factors: Any) -> DType:
     )
 
 
-def scaled(sums: Value, alpha: Value | int, beta: Value | int, c: Value | None) -> Value:
-    """alpha sums + beta c. A factor of 0 or 1 comes as that int, and what 0 multiplies is not read."""
-    if isinstance(alpha, Value):
-        sums = alpha * sums
-    elif not alpha:
-        sums = pointwise.apply("where", False, sums, 0)
-    if not isinstance(beta, Value) and not beta:
-        return sums
-    assert c is not None
-    term = c if not isinstance(beta, Value) else beta * c
-    return sums + (term.astype(INT64) if term.dtype == INT32 and not isinstance(beta, Value) else term)
-
-
-def finished(
-    y: Value,
-    narrow: bool,
-    epilogue: Callable[..., Any] | None,
-    extras: Sequence[Value],
-    dtype: DType,
-    asked: bool,
-) -> Value:
-    """The post-ops and the store. With `narrow` operands, post-ops run in float32."""
-    shape = y.shape
-    if epilogue is not None:
-        y = y.astype(FLOAT32) if narrow else y
-        result = epilogue(y, *extras)
-        if not isinstance(result, Value) or len(result.shape) != 2:
-            raise ArgumentError(
-                f"an epilogue must return a tensor with the shape of its first argument, got {result!r}"
-            )
-        for size, wanted in zip(result.shape, shape, strict=True):
-            y.graph.same(
-                size,
-                wanted,
-                f"an epilogue's result of {show(result.shape)}",
-                "it must keep the product's shape",
-            )
-        y = pointwise.widen(y.graph.lift(result))
-    if asked and widened(dtype).kind in "iu" and y.dtype != dtype:
-        return pointwise.saturate(y, dtype)
-    return products.stored(y, dtype, asked)
+def post_ops(y: Value, bytewise: bool, epilogue: Callable[..., Any], extras: Sequence[Value]) -> Value:
+    """For sums of bytes they run in float32."""
+    result = epilogue(y.astype(FLOAT32) if bytewise else y, *extras)
+    if not isinstance(result, Value) or result.ndim != 2:
+        raise ArgumentError(f"an epilogue must return a tensor shaped as its first argument, got {result!r}")
+    for size, wanted in zip(result.shape, y.shape, strict=True):
+        y.graph.same(size, wanted, f"an epilogue's result of {show(result.shape)}", "it must keep its shape")
+    return y.graph.lift(result)
 
 
 def segment_matmul(x: Value, w: Value, offsets: Value, out_dtype: DTypeLike | None = None) -> Value:

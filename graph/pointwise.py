@@ -65,7 +65,9 @@ def apply(op: str, *operands: Any) -> Value:
     given = [operand if is_number(operand) else graph.lift(operand) for operand in operands[len(condition) :]]
     if signature.gives_bool and len(given) == 2 and (exact := _integer_comparison(op, *given)) is not None:
         return exact
-    stored = promoted(*(0 if _is_size(item) else getattr(item, "dtype", item) for item in given))
+    stored = promoted(
+        *(0 if _is_size(item) else item.dtype if isinstance(item, Value) else item for item in given)
+    )
     if widened(stored).kind in "biu" and "i" not in signature.kinds:
         stored = FLOAT64 if op == "divide" else promoted(stored, FLOAT32)
     dtype, jumps = widened(stored), signature.gives_bool or op in _JUMPING

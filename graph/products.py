@@ -136,9 +136,9 @@ def summed_in(a: DType, b: DType, result: DType, k: Size) -> DType:
 
 
 def stored(x: Value, dtype: DType, asked: bool) -> Value:
-    """A short integer type saturates if the user asked for it, and wraps, as in NumPy, if promotion gave it."""
+    """A short integer type saturates if the user asked for it, and otherwise wraps, as in NumPy."""
     if x.dtype == dtype:
         return x
-    if widened(dtype).kind in "iu" and (x.dtype.kind == "f" or (asked and _saturates(dtype))):
+    if widened(dtype).kind in "iu" and (x.dtype.kind == "f" or (asked and dtype.itemsize < x.dtype.itemsize)):
         return pointwise.saturate(x, dtype)
     return pointwise.narrow(x, dtype) if dtype in HALVES and x.dtype == FLOAT32 else x.astype(dtype)

@@ -40,7 +40,7 @@ class Constant:
         lasting: bool = False,
         weights: PackedWeights | None = None,
     ) -> None:
-        """One that is not `lasting` belongs to a single plan. `weights` is the same, as the user packed it."""
+        """One that is not `lasting` belongs to a single plan. `weights` is it as the user packed it."""
         self._load: Callable[[], Array] | None = load
         self.only_multiplied, self.lasting, self.weights = only_multiplied, lasting, weights
         self._dense: Array | None = None

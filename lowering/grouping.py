@@ -70,6 +70,5 @@ def _steps(jobs: Sequence[Job], choose: Choose) -> Iterator[Job]:
 
 def _member(job: Job) -> Member:
     a, _, c, *_ = tensors = job.tensors[: -1 if job.op == "segment_matmul" else None]
-    return Member(
-        *c.shape, a.shape[1], tuple(tensor.matrix() for tensor in tensors), job.contest.problem.kinds[0]
-    )  # type: ignore[call-arg, arg-type]
+    (m, n), operands = c.shape, tuple(tensor.matrix() for tensor in tensors)
+    return Member(m, n, a.shape[1], operands, job.contest.problem.kinds[0])

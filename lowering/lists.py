@@ -1,4 +1,4 @@
-"""Runs lists of arrays through a roster. Nothing here depends on their sizes, so new ones cost no planning."""
+"""Runs lists of arrays through a roster. Nothing here depends on sizes, so new ones cost no planning."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -98,7 +98,7 @@ class Runner:
 
         self._settings = settings
         self._spares: dict[int, bytearray] = {}  # fresh pages would cost as much as the walk
-        # Loops use the same arrays again and again, and comparing two rosters is far quicker than sorting one.
+        # Loops use the same arrays again and again, and comparing rosters is far quicker than sorting one.
         self._cleared: list[tuple[object, Array]] = []
         self._cycles, self._walk = drawing.cycles(1, kinds[0].sums, target.cpu), lists.walker()
         # The thread count follows from the cost, so each doubling of that has programs of its own.

@@ -1,4 +1,4 @@
-"""Writes a roster from Python's own tuples of arrays, natively: Python would take longer than the products."""
+"""Writes a roster from tuples of arrays, natively: Python would take longer than the products."""
 
 import ctypes
 import functools
@@ -19,11 +19,11 @@ _NAME = "walk"
 
 @functools.cache
 def walker() -> Callable[..., int]:
-    """`walk(sources, roster, settings, work before)` fills an int64 array's rows, and gives the work after them.
+    """`walk(sources, roster, settings, work before)` fills an array's rows, and gives the work after them.
 
     A source is a tuple with an array for each row, or for an extra one array whose first axis is the rows.
-    Extras of rank below 2 gain leading axes. `settings` is an int64 array of `Setting`s. Unless each source's arrays are plain
-    and of one dtype, their shapes fit, and each C can be written in place, it gives REFUSED.
+    Extras of rank below 2 gain leading axes. It gives REFUSED unless each source's arrays are aligned and of
+    one dtype, their shapes fit, and each C can be written in place.
     """
     cpu = cpus.host()
     code = machine.LoadedCode(loader.object_code((_NAME, capi.LAYOUT), _ir, cpu, opt_level=1), cpu)
@@ -64,7 +64,7 @@ def _walk(f: Function) -> None:
     operands = capi.tuple_size(sources)
     listed = [capi.tuple_item(sources, minimum(position, operands - 1)) for position in (A, B, C)]
     dtypes = [capi.dtype_word(_item(f, source, 0)) for source in listed]
-    for index in f.range(roster.count):
+    for index in f.range(roster.length):
         entry = roster.entry(index)
 
         def matrix(position: int) -> _Array:
@@ -118,9 +118,8 @@ def _read(f: Function, array: Value, dtype: Value, skipped: int | None) -> _Arra
     fits = equal(rank, 2) if skipped is None else rank <= 2 + skipped
     _require(f, equal(capi.dtype_word(array), dtype), fits, (flags & capi.ALIGNED) > 0)
     sizes, strides = [f.variable(1), f.variable(1)], [f.variable(0), f.variable(0)]
-    for axis, size, stride in zip(
-        (0, 1) if skipped is None else (rank - 2, rank - 1), sizes, strides, strict=True
-    ):
+    axes: tuple[Index, Index] = (0, 1) if skipped is None else (rank - 2, rank - 1)
+    for axis, size, stride in zip(axes, sizes, strides, strict=True):
         for _ in f.when(True if skipped is None else axis >= skipped):
             size.set(capi.array_pointer(array, ArrayField.SHAPE).word(axis))
             step = capi.array_pointer(array, ArrayField.STRIDES).word(axis)

@@ -6,7 +6,6 @@ that an any-size kernel and an exact one give the same bits.
 
 import enum
 from dataclasses import replace
-from typing import cast
 
 from ..codegen.dot import dot_for
 from ..codegen.kernel import CACHE_LINE, Launch
@@ -50,7 +49,7 @@ def depth_block(k: Size, cpu: CPU, prepacked: bool = False) -> Size:
     fitting = cpu.l2_bytes // 2 // (LEAST_STRIPS * shapes.general_width(cpu) * cpu.vector_bytes)
     blocks = ceil_div(k, min(MAX_DEPTH, max(MIN_DEPTH, fitting)) << prepacked)
     multiple = 32 if prepacked else 8  # of the commonest group of scales, and of any dot's steps
-    return cast(Size, minimum(k, ceil_div(k, maximum(blocks, 1) * multiple) * multiple))
+    return minimum(k, ceil_div(k, maximum(blocks, 1) * multiple) * multiple)
 
 
 def weight_format(

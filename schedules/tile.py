@@ -164,7 +164,7 @@ def accumulate(
     unroll: int,
     streams: Sequence[Stream] = (),
 ) -> None:
-    """The inner loop. `rows` are where the rows of A start. Further rows of `totals` are a dot's flipped 0."""
+    """The inner loop. `rows` are where A's rows start. A further row of `totals` is a dot's flipped 0."""
     assert isinstance(a.column_stride, int)
     step_bytes = a.column_stride
     offset, cursor = f.variable(0), f.variable(b.address)  # one offset serves all the rows

@@ -9,6 +9,7 @@ import sys
 import textwrap
 from pathlib import Path
 
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -44,6 +45,14 @@ def integers(shape, dtype, seed=0):
     return np.asarray(rng.integers(-4, 5, shape) + imaginary).astype(dtype)
 
 
+def narrow_numbers(shape, dtype):
+    """Over the whole range of a byte or an int4, and otherwise small."""
+    if np.dtype(dtype).name not in ("int8", "uint8", "int4"):
+        return integers(shape, dtype, 3)
+    info = ml_dtypes.iinfo(dtype)
+    return np.random.default_rng([3, *shape]).integers(info.min, info.max + 1, shape).astype(dtype)
+
+
 def normals(shape, dtype, seed=0):
     rng = np.random.default_rng([seed, *shape])
     imaginary = 1j * rng.standard_normal(shape) if np.dtype(dtype).kind == "c" else 0
@@ -57,7 +66,7 @@ def reference(a, b):
 
 
 def poison(dtype):
-    return np.nan if np.dtype(dtype).kind in "fc" else 123
+    return np.nan if "int" not in np.dtype(dtype).name else 123
 
 
 def guarded(shape, dtype, at_end):

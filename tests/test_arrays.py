@@ -106,7 +106,7 @@ SQUARE = np.ones((3, 3), "f4")
         (np.ma.array(SQUARE, mask=np.eye(3)), {}, "masked"),
         (SQUARE * 1j, {"out_dtype": "float32"}, "without losing data"),
         (SQUARE, {"out_dtype": ["float32"]}, "not a dtype"),
-        (SQUARE, {"out_dtype": "int8"}, "Set out_dtype"),
+        (SQUARE, {"out_dtype": "int8"}, "without losing data"),
         (SQUARE, {"target": "llvm -libs=blas"}, "Did you mean 'cblas'"),
         (SQUARE, {"target": ["llvm"]}, "a target is a string"),
         (SQUARE, {"target": "cuda"}, "no implementations for cuda"),

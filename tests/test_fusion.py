@@ -64,7 +64,7 @@ def layer_norm(x):
             [("batch_matmul", "add"), ("attention",)],
         ),
         (lambda x: (y := x @ W, y + 1), [("batch_matmul",), ("pointwise", "add")]),
-        (lambda x: x @ W > 0, [("batch_matmul",), ("pointwise", "greater")]),
+        (lambda x: x @ W > 0, [("batch_matmul", "greater")]),
     ],
 )
 @pytest.mark.parametrize("names", [None, {3: "batch", 10: "length"}])

@@ -2,6 +2,7 @@
 
 import itertools
 
+import ml_dtypes
 import numpy as np
 import pytest
 from support import assert_close, placed, traced
@@ -9,7 +10,7 @@ from support import assert_close, placed, traced
 import stratagemm as sg
 from stratagemm.codegen.formulas import FORMULAS
 from stratagemm.core import cpus
-from stratagemm.core.dtypes import STORED
+from stratagemm.core.dtypes import STORED, widened
 from stratagemm.graph import pointwise, reference
 
 # In epsilons: relative to the result, or for the gated functions to |x|.
@@ -71,9 +72,9 @@ def test_error_bounds(op, dtype, target):
 def awkward(dtype):
     if dtype.kind == "b":
         return np.array([False, True])
-    if dtype.kind in "iu":
-        info = np.iinfo(dtype)
-        return np.array([0, 1, 2, 3, 7, info.max, *[info.min, -1, -2, -7] * (dtype.kind == "i")], dtype)
+    if "int" in dtype.name:
+        info = ml_dtypes.iinfo(dtype)
+        return np.array([0, 1, 2, 3, 7, info.max, *[info.min, -1, -2, -7] * (info.min < 0)], dtype)
     if dtype.kind == "c":
         return np.array([1, 1j, -2.5 + 3j, 1e-3 - 4j, 7 + 7j], dtype)
     return np.array([0, -0.0, 0.5, 1, -1, 1.5, 2.5, -2.5, 3, -7, np.inf, -np.inf, np.nan], dtype)
@@ -99,7 +100,8 @@ def test_casts(source):
     wanted = [dtype for dtype in STORED if source.kind != "c" or dtype.kind == "c"]
     graph = traced(lambda x: tuple(x.astype(dtype) for dtype in wanted), x)
     for result, expected in zip(sg.compile(graph)(x), reference.run(graph, x), strict=True):
-        np.testing.assert_array_equal(result, expected, strict=True)
+        assert result.dtype == expected.dtype
+        np.testing.assert_array_equal(*(y.astype(widened(y.dtype)) for y in (result, expected)))
     assert sg.astype(np.array([1e30, -1e30, np.nan, -1.9]), "int8").tolist() == [127, -128, 0, -1]
 
 

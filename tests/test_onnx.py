@@ -4,6 +4,7 @@ import re
 import sys
 import warnings
 
+import ml_dtypes
 import numpy as np
 import onnx
 import onnxruntime
@@ -11,7 +12,7 @@ import pytest
 from huggingface_hub import hf_hub_download
 from onnx import helper, numpy_helper
 from onnx.backend.test.loader import load_model_tests
-from support import ROOT, TARGETS, normals, python
+from support import ROOT, TARGETS, narrow_numbers, normals, python
 from test_cli import command
 
 import stratagemm as sg
@@ -60,7 +61,13 @@ def test_onnxs_own_node_cases():
             raise
         results = sg.compile(graph)(*inputs)
         for result, expected in zip(results if len(outputs) > 1 else [results], outputs, strict=True):
-            np.testing.assert_allclose(result, expected, case.rtol, case.atol, strict=True, err_msg=case.name)
+            assert result.dtype == expected.dtype, case.name
+            rtol, atol = case.rtol, case.atol
+            if "float16" in result.dtype.name:  # the expected values were rounded at every step
+                rtol = atol = 2 * float(ml_dtypes.finfo(result.dtype).eps)
+            if result.dtype.kind == "V":
+                result, expected = result.astype(float), expected.astype(float)
+            np.testing.assert_allclose(result, expected, rtol, atol, strict=True, err_msg=case.name)
         passed.append(case)
     assert {node.op_type for case in passed for node in case.model.graph.node} >= set(CONVERTERS) - {"Conv"}
     print(len(passed), "passed")
@@ -304,6 +311,45 @@ def test_minilm_matches_onnxruntime_at_every_size_from_one_compile(target, minil
         module(**tokens(1, 513))
     with pytest.raises(sg.OutOfRangeError, match=r"word_embeddings.*index 30522 .* to 30521"):
         module(**tokens(1, 4) | {"input_ids": np.full((1, 4), 30522)})
+
+
+def test_int8_minilm_matches_onnxruntime_layer_by_layer():
+    """One flipped rounding grows from layer to layer, so each is given the other's input."""
+    model = onnx.load(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model_quantized.onnx"))
+    whole, norms = (
+        sg.compile(sg.from_onnx(model)),
+        [x for x in model.graph.node if x.name.endswith("LayerNorm/Add_1")],
+    )
+    names = [node.output[0] for node in norms]
+    model.graph.output.extend(helper.make_empty_tensor_value_info(name) for name in names[:-1])
+    options = onnxruntime.SessionOptions()
+    options.add_session_config_entry("session.x64quantprecision", "1")
+    feeds = tokens(2, 9)
+    expected = onnxruntime.InferenceSession(model.SerializeToString(), options).run(names, feeds)
+    assert np.linalg.norm(whole(**feeds) - expected[-1]) < 0.3 * np.linalg.norm(expected[-1])
+    for node in model.graph.node:
+        node.input[:] = [f"{name}.given" if name in names else name for name in node.input]
+    given = {f"{name}.given": x for name, x in zip(names, expected, strict=True)}
+    model.graph.input.extend(helper.make_tensor_value_info(name, 1, x.shape) for name, x in given.items())
+    last, *others = sg.compile(sg.from_onnx(model))(**feeds, **given)
+    errors = [
+        np.linalg.norm(x - y) / np.linalg.norm(y) for x, y in zip([*others, last], expected, strict=True)
+    ]
+    assert np.median(errors) < 1e-6
+    assert max(errors) < 5e-3
+
+
+def test_int4_weights_stay_packed(tmp_path):
+    q, scales = narrow_numbers((71, 21), "int4"), normals((3, 21), "f4")
+    nodes = [
+        helper.make_node("DequantizeLinear", ["q", "scales"], ["w"], axis=0, block_size=32),
+        helper.make_node("MatMul", ["x", "w"], ["y"]),
+    ]
+    model, x = model_of(nodes, {"x": ["n", 71]}, {"q": q, "scales": scales}, opset=21), normals((3, 71), "f4")
+    onnx.save(model, tmp_path / "model.onnx", save_as_external_data=True, size_threshold=0)
+    module = sg.compile(sg.from_onnx(tmp_path / "model.onnx"))
+    np.testing.assert_allclose(module(x), x @ (q.astype(float) * scales[np.arange(71) // 32]), atol=1e-4)
+    assert "unpacking int4" in str(module.explain())
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")

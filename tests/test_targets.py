@@ -5,13 +5,12 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from instructions import SPILL, hottest_loop
 from support import DTYPES, GENERATED, assert_close, check_exact, normals, product_graph, traced
 
 import stratagemm as sg
-from stratagemm.codegen import machine
 from stratagemm.core import cpus
 from stratagemm.graph import reference
-from stratagemm.runtime import loader
 
 parse = sg.Target.parse
 
@@ -109,10 +108,9 @@ def test_each_instruction_set_gets_full_width_inner_loops_with_no_spills(options
     assembly = sg.compile(product_graph(A, A, named), f"llvm {options}", force={"c": GENERATED[-1]}).source(
         "asm"
     )
-    loops = re.findall(r"^(\.?LBB\w+):((?:\n[^.L].*)*?\n\s+(?:j\w+|b\.\w+)\s+\1)$", assembly, re.MULTILINE)
-    hottest = max((body for _, body in loops), key=lambda body: len(re.findall(instruction, body)))
+    hottest = hottest_loop(assembly, instruction)
     assert len(re.findall(instruction, hottest)) >= 8
-    assert not re.search(r"mm\d+, .*\(%rsp\)|str\s+q\d+, \[sp", hottest)
+    assert not re.search(SPILL, hottest)
 
 
 def test_llvm_knows_every_cpu_that_we_accept(capfd):
@@ -137,23 +135,6 @@ def test_code_for_another_cpu_can_be_read_but_not_called():
 def test_a_missing_feature_is_named(monkeypatch):
     monkeypatch.setattr(cpus, "host", lambda: cpus.model("x86_64-unknown-linux-gnu", "haswell"))
     assert "lacks avx512f" in parse("llvm -mcpu=skylake-avx512").cpu.missing_here()
-
-
-@pytest.fixture(params=["x86-64", "sandybridge", "znver3", "znver4", "apple-m1"])
-def shaped_for(request, monkeypatch, tmp_path):
-    """Kernels for this target are shaped for its CPU, and compiled for this one, to narrower vectors."""
-    here, object_code, loaded_code = cpus.host(), machine.object_code, machine.LoadedCode
-
-    def for_here(ir, _, opt_level):
-        ir = re.sub(r'target triple = ".*"|"tune-cpu"="[^"]*"', "", ir)
-        return object_code(f'target triple = "{here.triple}"\n{ir}', here, opt_level)
-
-    monkeypatch.setenv("STRATAGEMM_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(loader, "_loaded", {})
-    monkeypatch.setattr(machine, "object_code", for_here)
-    monkeypatch.setattr(machine, "LoadedCode", lambda code, _: loaded_code(code, here))
-    monkeypatch.setattr(cpus.CPU, "missing_here", lambda _: None)
-    return f"llvm -mcpu={request.param} -opt-level=1"
 
 
 def layer(x, mask):

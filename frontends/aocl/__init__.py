@@ -1,1 +1,1 @@
-"""The benchmark files of AMD's AOCL GEMM: reading them, making their problems, and timing or checking those."""
+"""The benchmark files of AMD's AOCL GEMM: reading them, and timing or checking their problems."""

@@ -93,7 +93,7 @@ class _Line(NamedTuple):
     def error(self, field: str, problem: str) -> ArgumentError:
         return ArgumentError(f"{self.place}, line {self.number}, {field}: {problem}")
 
-    def count(self, field: str, text: str, least: int = 0) -> int:
+    def whole(self, field: str, text: str, least: int = 0) -> int:
         if not re.fullmatch(r"[0-9]{1,18}", text) or int(text) < least:
             raise self.error(
                 field, f"{text[:40]!r} is not a whole number from {least} up, of at most 18 digits"
@@ -133,7 +133,7 @@ def _block(line: _Line, rest: Iterator[_Line]) -> Block:
     form, _, amount = tail.partition("=")
     if form not in ("bs", "group_count"):
         raise line.error("header", f"expected TYPE:bs=N, TYPE:group_count=G or a row, got {line.text[:60]!r}")
-    types, count, rows = _types(line, name), line.count(form, amount, 1), list[Row]()
+    types, count, rows = _types(line, name), line.whole(form, amount, 1), list[Row]()
 
     def following() -> _Line:
         found = next(rest, None)
@@ -147,7 +147,7 @@ def _block(line: _Line, rest: Iterator[_Line]) -> Block:
             key, _, amount = (size := following()).text.partition("=")
             if key != "group_size":
                 raise size.error("group_size", f"expected group_size=S, got {size.text[:60]!r}")
-            copies = size.count(key, amount)
+            copies = size.whole(key, amount)
         rows.append(_row(following(), copies))
     return Block(line.number, name, types, rows)
 
@@ -169,7 +169,7 @@ def _row(line: _Line, copies: int) -> Row:
         if word not in tuple(letters):
             raise line.error(field, f"expected {' or '.join(letters)}, got {word[:40]!r}")
     m, n, k, *leading = (
-        line.count(field, word) for field, word in zip(_FIELDS[5:-1], words[5:], strict=False)
+        line.whole(field, word) for field, word in zip(_FIELDS[5:-1], words[5:], strict=False)
     )
     flags = words[0] == "c", words[1] == "t", words[2] == "t", words[4] == "r"
     row = Row(copies, *flags, m, n, k, tuple(leading), *_post_ops(line, words[-1]))
@@ -182,14 +182,14 @@ def _row(line: _Line, copies: int) -> Row:
 
 
 def _post_ops(line: _Line, text: str) -> tuple[tuple[tuple[str, DType | None], ...], dict[str, str]]:
-    steps, settings = list[tuple[str, DType | None]](), {}
+    steps, settings = list[tuple[str, DType | None]](), dict[str, str]()
     for token in filter(None, text.split(",")):
         name, equals, value = token.partition("=")
         valid = ("na", *STORAGE) if name in _WITH_OPERAND else _SETTINGS.get(name, ())
         if name not in (known := ("none", "group_size", *ACTIVATIONS, *_WITH_OPERAND, *_SETTINGS)):
             raise line.error("postops", unknown("token", name[:40], known))
         if name == "group_size":
-            line.count("postops: group_size", value, 1)
+            line.whole("postops: group_size", value, 1)
         elif (equals or name in _SETTINGS) and value not in valid:
             raise line.error(
                 "postops",

@@ -111,7 +111,7 @@ def make(row: Row, types: Types, random: np.random.Generator, packs: bool) -> Pr
         if widened(dtype).kind == "f":
             return (random.standard_normal(shape, np.float32) * size).astype(dtype)
         low, high = limits(dtype)
-        return random.integers(max(low, -size), min(high, size) + 1, shape, np.int16).astype(dtype)
+        return random.integers(max(low, -int(size)), min(high, int(size)) + 1, shape, np.int16).astype(dtype)
 
     def matrix(index: int, dtype: DType, size: float, flip: bool = False) -> Array:
         lines, length = row.stored_shapes()[index]
@@ -186,7 +186,6 @@ def mismatches(problem: Problem, before: Array, alpha: float, beta: float, exact
     if dtype.kind in "iu":
         x, slack = np.clip(x, *limits(dtype)), slack + 0.5
     else:
-        slack += (abs(x) + slack) * float(ml_dtypes.finfo(dtype).eps) / 2 + float(
-            ml_dtypes.finfo(dtype).smallest_subnormal
-        )
+        info = ml_dtypes.finfo(dtype)  # type: ignore[no-untyped-call]
+        slack += (abs(x) + slack) * float(info.eps) / 2 + float(info.smallest_subnormal)
     return int(np.count_nonzero(~(abs(problem.c.astype(FLOAT64) - x) <= slack)))

@@ -115,7 +115,8 @@ class Weights:
 
 def _split_bytes(pairs: Array, shape: tuple[int, ...]) -> Array:
     """int4 is stored two to a byte, the even element in the low half."""
-    return np.stack([pairs & 15, pairs >> 4], -1).reshape(-1)[: math.prod(shape)].view(INT4).reshape(shape)
+    halves: Array = np.stack([pairs & 15, pairs >> 4], -1).view(INT4)
+    return halves.reshape(-1)[: math.prod(shape)].reshape(shape)
 
 
 def _stays_inside(path: Path, model: Path) -> bool:

@@ -1,6 +1,6 @@
 """One piece of a roster's product. Here the rules of `blocking` have a short form, which runs natively.
 
-The form of the sum follows from the whole product, never from the piece, so that bits do not depend on threads.
+The form of the sum follows from the whole product, not the piece, so that bits do not depend on threads.
 """
 
 from dataclasses import dataclass
@@ -62,8 +62,8 @@ class Piece(NamedTuple):
             )
             for x, y in zip((other.a, other.b, other.c), (self.a, self.b, self.c), strict=True)
         )
-        sizes = (select(condition, x, y) for x, y in zip(other[3:], self[3:], strict=True))  # type: ignore[arg-type]
-        return Piece(*matrices, *sizes)  # type: ignore[arg-type]
+        m, n, k, whole_m, whole_n = map(select, [condition] * 5, other[3:], self[3:])
+        return Piece(next(matrices), next(matrices), next(matrices), m, n, k, whole_m, whole_n)
 
     @property
     def addresses(self) -> list[Value]:
@@ -146,7 +146,7 @@ def _finish_if_tiny(f: Function, entry: Entry, dtype: DType, following: Entry) -
         (a.column_stride ^ dtype.itemsize)
         | (b.column_stride ^ dtype.itemsize)
         | (c.column_stride ^ dtype.itemsize)
-    )  # type: ignore[operator]
+    )
     for _ in f.when(equal(odd | entry(Field.EPILOGUE) | (m | n | k) & -TINY, 0)):
         f.call_shared(overlapped.multiply, *(x.known_by_rows() for x in (a, b, c)), m, n, k, following)
         f.finish()

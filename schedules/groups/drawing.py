@@ -1,4 +1,4 @@
-"""Shares a roster among threads. Its products lie end to end on a line of cost, and a task is a stretch of it.
+"""Shares a roster among threads. Products lie end to end on a line of cost, and a task is a stretch of it.
 
 A thread's first task is half of its share and each next one is half as long. So pieces are large while there
 is plenty to do, and short when a thread that has finished comes to help.
@@ -65,13 +65,14 @@ class Drawing(Kernel):
                 elif case == 2:
                     work = end - start.get()
                     cut = Cut.of(f, entry, work, share)
-                    cut.each_piece(f, *(cut.unit(x - start.get(), work) for x in (low, high)), run)
+                    first, last = (cut.unit(x - start.get(), work) for x in (low, high))
+                    cut.each_piece(f, first, last, run)
             start.set(end)
             index.set(index.get() + 1)
 
 
 def _first_ending_after(f: Function, roster: Roster, position: Value) -> Value:
-    low, high = f.variable(0), f.variable(roster.count)
+    low, high = f.variable(0), f.variable(roster.length)
     for _ in f.repeat(lambda: low.get() < high.get()):
         middle = (low.get() + high.get()) // 2
         after = roster.entry(middle)(Field.END) > position

@@ -99,7 +99,7 @@ class Filling(Kernel):
 
     def emit(self, f: Function, frame: Frame) -> None:
         (roster, templates), work = _roster(frame), f.variable(0)
-        for index in f.range(roster.count):
+        for index in f.range(roster.length):
             _copy(f, frame, templates.entry(index), roster.entry(index), 0, 0)
             work.set(roster.entry(index).put_sizes(*templates.entry(index).sizes, work.get()))
 
@@ -116,9 +116,9 @@ class Segmenting(Kernel):
     def emit(self, f: Function, frame: Frame) -> None:
         (roster, templates), work, top = _roster(frame), f.variable(0), f.variable(0)
         stride, weight_stride, offsets = (frame.arguments.word(index) for index in (2, 3, 4))
-        template, last = templates.entry(0), roster.count - 1
+        template, last = templates.entry(0), roster.length - 1
         rows, n, k = template.sizes
-        for index in f.range(roster.count):
+        for index in f.range(roster.length):
             end = f.variable(rows)
             for _ in f.when(index < last):
                 offset: Value = frame.operand(offsets) + index * stride

@@ -43,6 +43,8 @@ def rejects(routine: Routine, binding: Binding | None, narrow_types: bool) -> st
     if not routine.name or (routine.name in NARROW.values() and not narrow_types):
         return f"it has no {routine.a}{f' x {routine.b}' * (routine.a != routine.b)} product"
     if binding and routine.name not in binding.symbols:
+        return f"{binding.title} has no {routine.name}"
+    if binding and not binding.is_exact(routine.name):
         return f"its {routine.name} is not exact on this CPU"
     return None
 

@@ -46,7 +46,7 @@ class Call(NamedTuple):
     function: Index
     malloc: Index
     free: Index
-    count: Index
+    length: Index
     words: Index
     a: DType
     b: DType
@@ -60,11 +60,14 @@ class Call(NamedTuple):
 def launch(group: Group, cpu: CPU, binding: Binding, thread_control: tuple[int, ...] = ()) -> Launch:
     used, kind, process = routine(group), group.kinds[0], ctypes.CDLL(None)
     grouped = f"{used.name}_group" in binding.symbols
-    memory = (late(ctypes.cast(process[name], ctypes.c_void_p).value or 0) for name in ("malloc", "free"))
+    malloc, free = (
+        late(ctypes.cast(process[name], ctypes.c_void_p).value or 0) for name in ("malloc", "free")
+    )
     call, passed = separate(
         Call(
             late(binding.address(used.name + "_group" * grouped)),
-            *memory,  # type: ignore[arg-type]
+            malloc,
+            free,
             late(group.count),
             late(group.words),
             kind.a,
@@ -110,8 +113,8 @@ class Grouped(Kernel):
 
     def emit(self, f: Function, frame: Frame) -> None:
         call, _ = assemble(self.call, frame.arguments)
-        roster = Roster(frame.operand(0), f.value(call.count), f.value(call.words))
-        array_bytes = roster.count * _ENTRY_BYTES
+        roster = Roster(frame.operand(0), f.value(call.length), f.value(call.words))
+        array_bytes = roster.length * _ENTRY_BYTES
         end = f.variable(len(_ARRAYS) * array_bytes)
         for _, p, _ in _problems(f, call, roster, f.value(0, PTR), end):
             for _ in f.when(maximum(maximum(p.m, p.n), p.k) > call.largest):
@@ -156,7 +159,7 @@ def _problems(
     f: Function, call: Call, roster: Roster, memory: Value, end: Variable
 ) -> Iterator[tuple[Entry, Piece, list[Argument]]]:
     """Those with results. Each copy takes its place at `end`, an offset into the memory."""
-    for index in f.range(roster.count):
+    for index in f.range(roster.length):
         entry = roster.entry(index)
         p, gathers = (
             piece_of(entry, call.a, call.b, call.routine.sums),
@@ -214,10 +217,11 @@ def _submit(
         flags, sizes = (a.transposition, b.transposition), (p.m, p.n, p.k)
         calling.gemm(f, call.function, call.routine, call.narrow, flags, sizes, matrices)
         return
-    flags = tuple(f.value(x.transposition).cast("trunc", I32) for x in (a, b))
+    flip_a, flip_b = (f.value(x.transposition).cast("trunc", I32) for x in (a, b))
     one, zero = (calling.number(f, call.routine.sums, value) for value in (1, 0))
     row = (
-        *flags,
+        flip_a,
+        flip_b,
         p.m,
         p.n,
         p.k,

@@ -18,6 +18,7 @@ class Binding:
     symbols: Mapping[str, str]  # what it calls each routine that we use
     integer_bits: int
     handle: ctypes.CDLL
+    is_exact: Callable[[str], bool] = lambda _: True  # whether a routine can be trusted on this CPU
 
     def address(self, routine: str) -> int:
         return ctypes.cast(self.handle[self.symbols[routine]], ctypes.c_void_p).value or 0

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import functools
 import os
 import re
 import sys
@@ -11,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from ...codegen import machine
 from ...codegen.kernel import Launch
 from ...core.errors import UnavailableError
 from ...core.target import Target
@@ -49,26 +51,32 @@ def _places() -> Iterator[str]:
 
 
 def _bind(path: str, handle: ctypes.CDLL) -> Binding:
-    if missing := [symbol for symbol in SYMBOLS.values() if not hasattr(handle, symbol)]:
+    symbols = {name: symbol for name, symbol in SYMBOLS.items() if hasattr(handle, symbol)}
+    if missing := [SYMBOLS[name] for name in SYMBOLS if name not in (*symbols, *calling.NARROW.values())]:
         raise UnavailableError(f"{path}: no {missing[0]}, so it is too old or is not MKL")
     text = ctypes.create_string_buffer(256)
     handle[SYMBOLS["version"]](text, len(text) - 1)
     version = re.search(r"Version ([\d.]+)", text.value.decode(errors="replace"))
-    symbols = {
-        name: symbol for name, symbol in SYMBOLS.items() if name != _BYTES or _is_exact(handle[symbol])
-    }
-    return Binding(path, f"MKL {version[1]}" if version else "MKL", symbols, 64, handle)
+    is_exact = functools.cache(lambda name: name != _BYTES or _sums_bytes_exactly(handle[SYMBOLS[name]]))
+    return Binding(path, f"MKL {version[1]}" if version else "MKL", symbols, 64, handle, is_exact)
 
 
-def _is_exact(routine: Any) -> bool:
-    """Without VNNI it may saturate pairs of products at 16 bits. Sizes choose its kernel, so several are tried."""
+def _sums_bytes_exactly(routine: Any) -> bool:
+    """Without VNNI it may saturate at 16 bits. Sizes choose its kernel, so several are tried."""
     wide, flags = ctypes.c_int64, (calling.ROW_MAJOR, *[calling.NO_TRANSPOSE] * 2, calling.FIXED_OFFSET)
     for m, n, k in ((1, 1, 2), (1, 64, 601), (48, 48, 601)):
         a, b, c = np.full((m, k), 255, np.uint8), np.full((k, n), 127, np.int8), np.zeros((m, n), np.int32)
         operands = a.ctypes, wide(k), 0, b.ctypes, wide(n), 0, ctypes.c_float(0), c.ctypes, wide(n)
-        routine(
-            *flags, wide(m), wide(n), wide(k), ctypes.c_float(1), *operands, ctypes.byref(ctypes.c_int32())
-        )
+        with machine.lock:  # which a fork waits for
+            routine(
+                *flags,
+                wide(m),
+                wide(n),
+                wide(k),
+                ctypes.c_float(1),
+                *operands,
+                ctypes.byref(ctypes.c_int32()),
+            )
         if (c != 255 * 127 * k).any():
             return False
     return True
@@ -84,7 +92,8 @@ def _elsewhere(target: Target) -> str | None:
 def _summary(*routines: str) -> str:
     """Names the first of them that it has."""
     binding = LIBRARY.if_open()
-    return f"{next(SYMBOLS[name] for name in routines if name in SYMBOLS)}, {binding.title if binding else 'MKL'}"
+    symbol = next(SYMBOLS[name] for name in routines if name in SYMBOLS)
+    return f"{symbol}, {binding.title if binding else 'MKL'}"
 
 
 def _thread_control(threads: int) -> tuple[int, ...]:
