@@ -1,5 +1,6 @@
 """A tensor compiler for batched matrix products, and the graphs round them."""
 
+from stratagemm import blas
 from stratagemm.core.errors import (
     ArgumentError,
     DTypeError,
@@ -29,6 +30,7 @@ from stratagemm.frontends.operators import (
     concat,
     cumsum,
     dense,
+    einsum,
     expand_dims,
     gelu,
     integer_matmul,
@@ -75,12 +77,14 @@ __all__ = [
     "astype",
     "attention",
     "batch_matmul",
+    "blas",
     "broadcast_to",
     "clip",
     "compile",
     "concat",
     "cumsum",
     "dense",
+    "einsum",
     "expand_dims",
     "explain",
     "from_onnx",
@@ -126,3 +130,4 @@ equal, not_equal, isnan, isinf = map(_operators.elementwise, ("equal", "not_equa
 less, less_equal = map(_operators.elementwise, ("less", "less_equal"))
 greater, greater_equal = map(_operators.elementwise, ("greater", "greater_equal"))
 abs = _operators.elementwise("abs", "absolute")
+conj = conjugate = _operators.elementwise("conjugate")

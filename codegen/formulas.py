@@ -163,6 +163,7 @@ FORMULAS: dict[str, Callable[..., Value]] = {
     "maximum": _extreme(_greater),
     "minimum": _extreme(_less),
     "negative": lambda _, x: -x,
+    "conjugate": lambda v, x: x if v.parts == 1 else v.negated(x, 1),
     "absolute": lambda v, x: maths.intrinsic("fabs", x) if x.type.is_float else choose(_less(v, x, 0), -x, x),
     "sign": _sign,
     "relu": lambda v, x: choose(_less(v, x, 0), x.function.value(0, x.type), x),

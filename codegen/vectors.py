@@ -179,10 +179,15 @@ class Vectors(NamedTuple):
         """The vector times i to the power of `part`."""
         if not part:
             return vector
-        lanes, integers = vector.type.lanes, Type(f"i{vector.type.bits}", vector.type.lanes)
-        swapped = shuffle(vector, [lane ^ 1 for lane in range(lanes)]).cast("bitcast", integers)
-        signs = vector.function.vector(integers, [-(1 << integers.bits - 1), 0] * (lanes // 2))
-        return (swapped ^ signs).cast("bitcast", vector.type)
+        return self.negated(shuffle(vector, [lane ^ 1 for lane in range(vector.type.lanes)]), 0)
+
+    def negated(self, vector: Value, part: int) -> Value:
+        """With the sign of one part of each element changed."""
+        integers = Type(f"i{vector.type.bits}", vector.type.lanes)
+        signs = [-(1 << integers.bits - 1) * (lane % 2 == part) for lane in range(integers.lanes)]
+        return (vector.cast("bitcast", integers) ^ vector.function.vector(integers, signs)).cast(
+            "bitcast", vector.type
+        )
 
     def transpose_granules(self, rows: Sequence[Value]) -> list[Value]:
         """Given `granule` vectors, transposes each square of `granule` by `granule` elements."""

@@ -56,6 +56,20 @@ def copy(array: Array, dtype: DType) -> Array:
         raise OutOfMemoryError(f"a copy of an array does not fit in memory: {error}") from None
 
 
+def refuse_self_overlap(array: Array, what: str) -> None:
+    """By marking each element's bytes on a map of them all."""
+    if array.size and not takes_results(array):
+        strides = (*map(abs, array.strides), 1)
+        marks = np.zeros(
+            sum(stride * (size - 1) for stride, size in zip(strides, array.shape, strict=False))
+            + array.itemsize,
+            bool,
+        )
+        np.lib.stride_tricks.as_strided(marks, (*array.shape, array.itemsize), strides)[...] = True
+        if np.count_nonzero(marks) < array.nbytes:
+            raise ArgumentError(f"parts of {what} share memory")
+
+
 def takes_results(array: Array) -> bool:
     """Whether threads can write it in place: each axis steps clear of all the finer ones."""
     covered = array.itemsize

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from ..core import arrays
 from ..core.errors import ArgumentError
 from ..core.packing import PackedWeights
 from ..core.target import Target, TargetLike
@@ -62,6 +63,25 @@ def call(
         return eager.explain(op, target.target, arguments, given, out)
     entry = functools.partial(eager.entry_with, weights) if weights else eager.entry
     return entry(op, target, *map(keyed, arguments))(*given, out=out)
+
+
+def update(op: eager.Op, operands: Sequence[Any], output: Any, options: Sequence[Any], target: Any) -> Any:
+    """`op(*operands, output, *options)`, where an array for the output gets the result in place."""
+    if (
+        type(target) is str
+        and set(map(type, operands)) == _ONLY_ARRAYS
+        and (output is None or type(output) is np.ndarray)
+    ):
+        old = None if output is None else eager.OLD
+        return eager.entry(op, target, *[eager.ARRAY] * len(operands), old, *options)(*operands, out=output)
+    if output is None or any(type(thing) is Value for thing in (*operands, output)):
+        return call(op, (*operands, output), options, None, target)
+    arrays.writable_view(output, "the output")
+    arguments = [*(None if operand is None else eager.ARRAY for operand in operands), eager.OLD, *options]
+    given = [operand for operand in operands if operand is not None]
+    if isinstance(target, Asking):
+        return eager.explain(op, target.target, arguments, given, output)
+    return eager.entry(op, target, *arguments)(*given, out=output)
 
 
 def refuse_running_options(out: Any, target: Any) -> None:

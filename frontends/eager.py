@@ -30,6 +30,7 @@ class _Slot:
 
 
 ARRAY = _Slot()
+OLD = _Slot()  # what `out` holds before the call
 
 
 def entry(op: Op, target: TargetLike, *arguments: Any) -> Callable[..., Any]:
@@ -92,6 +93,15 @@ class OpDispatcher(Dispatcher):
     def check(self, inputs: Sequence[Array], outputs: Sequence[Array] | None) -> Planner:
         return _planner(self._op, self._target, self._arguments, inputs, outputs)
 
+    def results_apart(
+        self, entry: Callable[..., Any], inputs: Sequence[Array], outputs: Sequence[Array]
+    ) -> Sequence[Array]:
+        if not any(argument is OLD for argument in self._arguments):
+            return super().results_apart(entry, inputs, outputs)
+        (output,) = outputs
+        arrays.refuse_self_overlap(output, "the output")
+        return [entry(*inputs, out=arrays.copy(output, output.dtype.newbyteorder("=")))]
+
     def build(self, inputs: Sequence[Array], outputs: Sequence[Array] | None, hot: bool) -> Program:
         planner = self.check(inputs, outputs)
         explaining.open_libraries(self._target)
@@ -117,12 +127,25 @@ def _planner(
     operands = (
         graph.input(name, x.shape, x.dtype) for name, x in zip(_names(len(inputs)), inputs, strict=True)
     )
-    given = (
-        next(operands) if item is ARRAY else graph.constant(item) if type(item) is PackedWeights else item
-        for item in arguments
+    old = (
+        graph.input("old", outputs[0].shape, outputs[0].dtype)
+        if outputs and any(x is OLD for x in arguments)
+        else None
     )
-    graph.output("result", op(*given))
-    planner = Planner(graph, target)
+
+    def given(item: Any) -> Any:
+        return (
+            next(operands)
+            if item is ARRAY
+            else old
+            if item is OLD
+            else graph.constant(item)
+            if type(item) is PackedWeights
+            else item
+        )
+
+    graph.output("result", op(*map(given, arguments)))
+    planner = Planner(graph, target, updates=None if old is None else "old")
     bind_sizes(planner, inputs, outputs)
     return planner
 

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from ..core import arrays
-from ..core.dtypes import FLOAT32, INT32, UINT8, Array, DType, as_dtype, promoted
+from ..core.dtypes import FLOAT32, INT64, UINT8, Array, DType, as_dtype, promoted
 from ..core.errors import ArgumentError, DTypeError, ShapeError
 from ..core.packing import PackedWeights
 from ..core.sizes import show
@@ -103,25 +103,32 @@ def _node(graph: Graph, what: str, p: Problems, out_dtype: DTypeLike | None) -> 
     groups.check(what, a, b)
     centres = p.a_zero_point is not None or p.b_zero_point is not None
     sums, dtype = groups.dtypes(
-        what, a.dtype, products.weight_dtype(b), a.shape[1], out_dtype, recipe.changes
+        what, a.dtype, products.weight_dtype(b), a.shape[1], out_dtype, recipe.changes, centres
     )
-    y = groups.member(what, a, b, INT32 if centres else sums)
+    y = groups.member(what, a, b, sums)
     if centres:
         y = integers.centre(what, y, a, b, p.a_zero_point, p.b_zero_point)
     alpha = graph.constant(np.array(p.alpha, groups.factor_dtype(y.dtype, p.alpha)))
     extras = [x if pointwise.is_number(x) else graph.lift(x) for x in extras_of(p.extras)]
     bytewise = products.exact_depth(a.dtype, b.dtype) > 0
-    return recipe.apply(y, bytewise, [alpha], extras, dtype, out_dtype is not None)
+    return recipe.apply(y, bytewise, (alpha, alpha, None), extras, dtype, out_dtype is not None)
 
 
 def _may_be_uniform(p: Problems) -> bool:
     """The walk holds each array to the first of its list, so only those are looked at."""
-    if not (type(p.transpose_a) is type(p.transpose_b) is bool) or type(p.epilogue) is tuple:
+    if not (type(p.transpose_a) is type(p.transpose_b) is bool) or tuple in (
+        type(p.epilogue),
+        type(p.structure),
+    ):
         return False
     if p.a_zero_point is not None or p.b_zero_point is not None:
         return False
-    if (type(p.alpha) is tuple and 0 in p.alpha) or (type(p.beta) is tuple and 0 in p.beta):
-        return False
+    for factors in (p.alpha, p.beta):  # fractions would take exactness from other problems' integer sums
+        kinds = set(map(type, factors)) if type(factors) is tuple else set()
+        if kinds and (
+            not kinds <= {int, float, complex} or 0 in factors or (float in kinds and _is_whole(p.a[0]))
+        ):
+            return False
     firsts = [p.a[0], p.c[0]] if p.c else [p.a[0]]
     if type(p.b[0]) is not PackedWeights:
         firsts.append(p.b[0])
@@ -137,13 +144,17 @@ def _may_be_uniform(p: Problems) -> bool:
     return all(type(first) is np.ndarray and first.dtype.isnative for first in firsts)
 
 
+def _is_whole(x: Any) -> bool:
+    return getattr(x, "dtype", FLOAT32).kind not in "fc"
+
+
 def _run(sorted_problems: Sequence[Problems], out_dtype: DTypeLike | None, target: Any) -> Any:
     """The results for each of several uniform sets of problems, or None if their arrays need converting."""
     parts: list[Part] = []
     packs = any(type(p.b[0]) is PackedWeights for p in sorted_problems)
     cpu = Target.parse(target.target if isinstance(target, Asking) else target).cpu if packs else None
     for p in sorted_problems:
-        if (part := post_ops.part_for(p, out_dtype, cpu)) is None:
+        if (part := post_ops.part_for(p, out_dtype, cpu, isinstance(target, Asking))) is None:
             return None
         parts.append(part)
     if isinstance(target, Asking):
@@ -173,11 +184,16 @@ def _run_any(given: Problems, out_dtype: DTypeLike | None, target: Any) -> Any:
         like = promoted(as_dtype(p.a[0].dtype, f"{_NAME}: a"), as_dtype(p.b[0].dtype, f"{_NAME}: b"))
         like = FLOAT32 if like.itemsize < 4 else like
         entries = (
-            [np.array(x, promoted(like, x)) if pointwise.is_number(x) else x for x in extras_of(entry)]
+            [_number(x, promoted(like, x)) if pointwise.is_number(x) else x for x in extras_of(entry)]
             for entry in p.extras
         )
         p = p._replace(extras=tuple([_converted("extras", entry, i) for i, entry in enumerate(entries)]))
-    outputs = given.c and [arrays.writable_view(x, f"{_NAME}: out[{i}]") for i, x in enumerate(given.c)]
+    outputs = given.c and [arrays.writable_view(x, f"{p.name}: out[{i}]") for i, x in enumerate(given.c)]
+    for index, output in enumerate(outputs or ()):
+        if not arrays.takes_results(output):  # the roster will only see a copy of it
+            arrays.refuse_self_overlap(output, f"{p.name}: out[{index}]")
+            if sum(np.shares_memory(output, other) for other in outputs) > 1:
+                raise ArgumentError("two of the arrays in out share memory")
     p = p._replace(
         c=outputs
         and tuple(
@@ -204,6 +220,11 @@ def _run_any(given: Problems, out_dtype: DTypeLike | None, target: Any) -> Any:
     return results if given.c is None else list(given.c)
 
 
+def _number(given: Any, dtype: DType) -> Array:
+    array: Array = pointwise.number(Graph(), given, dtype).attributes["load"]()
+    return array
+
+
 def _converted(what: str, things: Any, problem: int | None = None) -> tuple[Any, ...]:
     return tuple(
         [
@@ -217,7 +238,7 @@ def _converted(what: str, things: Any, problem: int | None = None) -> tuple[Any,
 
 def _checked_kind(problems: Problems, index: int) -> object:
     p = problems.at(index)
-    what, extras = f"{_NAME}: problem {index}", p.extras or ()
+    what, extras = f"{p.name}: problem {index}", p.extras or ()
     flips = flag(what, p.transpose_a), flag(what, p.transpose_b)
     a, b = (x.shape[:: -1 if flip else 1] for x, flip in zip((p.a, p.b), flips, strict=True))
     if len(a) != 2 or len(b) != 2 or a[1] != b[0]:
@@ -246,7 +267,9 @@ def _checked_kind(problems: Problems, index: int) -> object:
             )
     # The walk tells apart even equal dtypes, such as long and long long.
     spellings = [(x.dtype.num, x.dtype.byteorder) for x in (p.a, p.b, p.c, *extras) if x is not None]
-    return flips, packed, Recipe.of(what, p), *spellings
+    alpha, beta, epilogue = Recipe.of(what, p)
+    whole = _is_whole(p.a) and p.alpha.real % 1 == p.beta.real % 1 == 0
+    return flips, packed, p.structure, alpha, beta, whole, id(epilogue), *spellings
 
 
 def _with_sums_for_zero_points(p: Problems, target: Any) -> Problems:
@@ -255,10 +278,11 @@ def _with_sums_for_zero_points(p: Problems, target: Any) -> Problems:
     each: list[Any] = [p.at(index) for index in range(len(p.a))]
     shapes = [(*x.a.shape[:: -1 if x.transpose_a else 1], x.b.shape[not x.transpose_b]) for x in each]
     ones = np.broadcast_to(np.ones((), UINT8), (1, max(k for _, k, _ in shapes)))
-    target = replace(Target.parse(DEFAULT_TARGET if isinstance(target, Asking) else target), libs=())
-    zero = [np.zeros((), INT32)] * len(each)
+    zero = [np.zeros((), INT64)] * len(each)
     row_sums, column_sums = (
-        zero if needed is None else multiply(Problems(a, b, None, *flips), INT32, target)
+        zero
+        if needed is None or isinstance(target, Asking)
+        else multiply(Problems(a, b, None, *flips), INT64, replace(Target.parse(target), libs=()))
         for needed, a, b, flips in (
             (p.b_zero_point, p.a, tuple(ones[:, :k].T for _, k, _ in shapes), (p.transpose_a, False)),
             (p.a_zero_point, tuple(ones[:, :k] for _, k, _ in shapes), p.b, (False, p.transpose_b)),
@@ -270,7 +294,7 @@ def _with_sums_for_zero_points(p: Problems, target: Any) -> Problems:
             _zero_point(f"{_NAME}: problem {index}: b_zero_point", x.b_zero_point, (1, n)),
             row_sums[index],
             column_sums[index],
-            np.array(k).astype(INT32),
+            np.array(k, INT64),
         )
         for index, (x, (m, k, n)) in enumerate(zip(each, shapes, strict=True))
     ]
@@ -280,4 +304,4 @@ def _with_sums_for_zero_points(p: Problems, target: Any) -> Problems:
 def _zero_point(what: str, given: Any, shape: tuple[int, int]) -> Array:
     array = arrays.view(0 if given is None else given, what)
     integers.check_zero_point(what, Graph().input("zero point", array.shape, array.dtype), shape)
-    return array.astype(INT32)
+    return array.astype(INT64)

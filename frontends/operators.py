@@ -1,6 +1,7 @@
 """The operators. Given graph values they add a node. Given arrays they run at once."""
 
 import functools
+import string
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol, TypeVar
 
@@ -8,9 +9,10 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from ..core import arrays
-from ..core.errors import ArgumentError
+from ..core.errors import ArgumentError, Error
 from ..core.target import TargetLike
 from ..graph import attention as attending
+from ..graph import einsum as contracting
 from ..graph import groups, indexing, integers, layout, lines, pointwise, products, reference
 from ..graph.ir import Graph
 from ..graph.value import Value
@@ -53,6 +55,34 @@ def dense(
 ) -> Any:
     """`x @ w.T`, with `w` as [units, depth]."""
     return call(products.dense, (x, _needed(w)), (out_dtype,), out, target)
+
+
+def einsum(subscripts: Any, *operands: Any, out: Any = None, target: TargetLike = LLVM) -> Any:
+    """As `np.einsum`, in the cheapest order. Each operand may instead be followed by its labels."""
+    if not isinstance(subscripts, str):
+        subscripts, operands = _interleaved((subscripts, *operands))
+    if not operands:
+        raise ArgumentError("einsum was given no operands")
+    return call(_einsum, [_needed(operand) for operand in operands], (subscripts,), out, target)
+
+
+def _einsum(*arguments: Any) -> Value:
+    return contracting.einsum(arguments[-1], *arguments[:-1])
+
+
+def _interleaved(arguments: tuple[Any, ...]) -> tuple[str, tuple[Any, ...]]:
+    letters: dict[Any, str] = {**dict(enumerate(string.ascii_uppercase + string.ascii_lowercase)), ...: "..."}
+    paired = len(arguments) // 2 * 2
+    try:
+        texts = [
+            "".join(letters[label] for label in labels)
+            for labels in (*arguments[1:paired:2], *arguments[paired:])
+        ]
+    except (TypeError, KeyError, Error):
+        raise ArgumentError(
+            "einsum takes subscripts as a string, or after each operand as a list of 0 to 51 and ..."
+        ) from None
+    return "->".join([",".join(texts[: paired // 2]), *texts[paired // 2 :]]), arguments[:paired:2]
 
 
 def segment_matmul(

@@ -15,6 +15,7 @@ from ..core.dtypes import FLOAT32, INT32, INT64, Array, DType, as_dtype
 from ..core.errors import ArgumentError, DTypeError, OutOfMemoryError
 from ..core.packing import Format, PackedWeights
 from ..graph import groups, integers, pointwise, products
+from ..graph.blas import Special
 from ..graph.ir import Graph
 from ..graph.value import Value
 from ..lowering import lists
@@ -54,19 +55,15 @@ class Recipe(NamedTuple):
         self,
         y: Value,
         bytewise: bool,
-        scaling: Sequence[Value],
+        scaling: tuple[Value, Value, Value | None],
         extras: Sequence[Value],
         dtype: DType,
         asked: bool,
     ) -> Value:
-        """`scaling` is alpha, and beta and C if needed. Unless `asked`, an epilogue sets the dtype."""
+        """`scaling` is alpha, beta and C. Unless `asked`, an epilogue sets the dtype."""
         if extras and self.epilogue is None:
             raise ArgumentError(f"{_NAME}: extras are for an epilogue, and a problem that has them has none")
-        if self.alpha != 1:
-            y = pointwise.apply("where", False, y, 0) if self.alpha == 0 else scaling[0] * y
-        if self.beta != 0:
-            _, beta, c = scaling
-            y = y + (beta * c if self.beta is None or c.dtype.kind in "iu" else c)
+        y = Special(self.alpha, self.beta).apply(y, *scaling)
         if self.epilogue is not None:
             y = groups.post_ops(y, bytewise, self.epilogue, extras)
             if not asked:
@@ -89,12 +86,13 @@ class Traced(NamedTuple):
     longest: int | None  # the k up to which its sums are exact, where a longer one needs other code
 
 
-def part_for(p: Problems, out_dtype: DTypeLike | None, cpu: CPU | None) -> Part | None:
-    """The problems are all of one kind, unless this or the walk refuses them. Allocates any results.
+def part_for(p: Problems, out_dtype: DTypeLike | None, cpu: CPU | None, hollow: bool) -> Part | None:
+    """The problems are all of one kind, unless this or the walk refuses them. Allocates any results,
+    unless they may be `hollow`.
 
     Only packed weights need the CPU.
     """
-    recipe = Recipe.of(_NAME, p)
+    recipe = Recipe.of(p.name, p)
     transposed, b = int(p.transpose_a) | int(p.transpose_b) << 1, p.b
     packed = (b[0].format, cpu) if cpu and type(b[0]) is PackedWeights else None
     extras: list[Source] = (
@@ -114,7 +112,7 @@ def part_for(p: Problems, out_dtype: DTypeLike | None, cpu: CPU | None) -> Part 
     )
     whole = recipe[:2] == (1, 0) or groups.factor_dtype(INT32, np.real(p.alpha), np.real(p.beta)) == INT64
     complex_factors = recipe[:2] != (1, 0) and (np.iscomplexobj(p.alpha) or np.iscomplexobj(p.beta))
-    trace = _kept_trace if _is_pure(recipe.epilogue) else _trace
+    trace = _tracer(recipe.epilogue)
     types = (
         p.a[0].dtype,
         b[0].dtype,
@@ -130,14 +128,33 @@ def part_for(p: Problems, out_dtype: DTypeLike | None, cpu: CPU | None) -> Part 
         > traced.longest
     ):
         traced = trace(recipe, *types, 1 if whole else 0.5, k)
-    kind, count = traced.kind, len(p.a)
+    kind, count, structure = traced.kind, len(p.a), p.structure
+    if structure.solves:  # its C is its B
+        alpha = np.broadcast_to(np.array(p.alpha, traced.factors), count)
+        kind = (
+            kind._replace(epilogue=None, scalars=(True,), structure=structure) if recipe.alpha != 0 else kind
+        )
+        constants = [np.broadcast_to(x, count) for x in traced.inputs]
+        return Part(
+            kind, (p.a, b, p.c, *(constants if recipe.alpha == 0 else [alpha])), transposed, reads_c=1
+        )
+    if structure.triangle:
+        kind = kind._replace(epilogue=kind.epilogue or Formula((kind.sums,)), structure=structure)
     if packed:
         b = tuple([_stand_in(weights, kind.packed) for weights in b])
-    if (c := p.c) is None:
+    if (c := p.c) is None and hollow:
+        c = ()
+    elif c is None:
         if (sizes := lists.sizes(p.a, b, transposed)) is None:
             return None
         try:
-            c = tuple(map(np.empty, sizes[:, :2].tolist(), itertools.repeat(kind.c)))
+            c = tuple(
+                map(
+                    np.zeros if structure.triangle else np.empty,
+                    sizes[:, :2].tolist(),
+                    itertools.repeat(kind.c),
+                )
+            )
         except (MemoryError, ValueError) as error:
             raise OutOfMemoryError(f"{_NAME}: the results do not fit in memory: {error}") from None
     if not traced.inputs:
@@ -168,13 +185,15 @@ def _stand_in(weights: PackedWeights, form: Format | None) -> Array:
     return array
 
 
-def _is_pure(epilogue: Any) -> bool:
-    """Any other function may read variables that have changed since, so each call traces it again."""
-    return (
-        epilogue is None
-        or type(epilogue) is Jitted
-        or getattr(epilogue, "__module__", "") == f"{__package__}.operators"
-    )
+def _tracer(epilogue: Any) -> Callable[..., "Traced"]:
+    """A plain function may read variables that have changed since, so each call traces it again."""
+    if type(epilogue) is Jitted:  # its traces hold what it captures, and must go when it does
+        if "_traces" not in vars(epilogue):
+            vars(epilogue)["_traces"] = functools.lru_cache(maxsize=64, typed=True)(_trace)
+        traces: Callable[..., Traced] = vars(epilogue)["_traces"]
+        return traces
+    ours = epilogue is None or getattr(epilogue, "__module__", "") == f"{__package__}.operators"
+    return _kept_trace if ours else _trace
 
 
 def _trace(
@@ -189,8 +208,7 @@ def _trace(
     k: int,
 ) -> Traced:
     a, b, scaling = as_dtype(a, f"{_NAME}: a"), as_dtype(b, f"{_NAME}: b"), packed and packed[0].scaling
-    sums, dtype = groups.dtypes(_NAME, a, None if scaling else b, k, wanted, recipe.changes)
-    sums = INT32 if centres else sums
+    sums, dtype = groups.dtypes(_NAME, a, None if scaling else b, k, wanted, recipe.changes, centres)
     factors, graph = groups.factor_dtype(sums, factor), Graph()
     graph.trusting = True  # that a constant's sizes are the problems'
     y, shape = graph.input("sums", ("m", "n"), sums), ("m", "n")
@@ -198,14 +216,16 @@ def _trace(
         ("", factors),
         ("", factors),
         (shape, dtype),
-        *[(shape, INT32)] * (5 * centres),
+        *[(shape, INT64)] * (5 * centres),
         *((shape, x) for x in extras),
     ]
     arguments = [graph.input(str(index), tuple(sizes), x) for index, (sizes, x) in enumerate(given)]
     terms, others = arguments[3 : 3 + 5 * centres], arguments[3 + 5 * centres :]
     bytewise = products.exact_depth(a, b) > 0
     centred = integers.centred(y, *terms) if centres else y
-    result = recipe.apply(centred, bytewise, arguments[:3], others, dtype, wanted is not None)
+    result = recipe.apply(
+        centred, bytewise, (arguments[0], arguments[1], arguments[2]), others, dtype, wanted is not None
+    )
     formula, inputs = _formula(graph, y, result)
     if scaling and sums != FLOAT32:
         b, packed = FLOAT32, None
@@ -221,8 +241,9 @@ def _trace(
     )
     numbers = {value: index for index, value in enumerate(arguments)}
     sources = tuple(numbers[value] if value in numbers else value.attributes["load"]() for value in inputs)
-    bounded = sums == INT32 and not centres and (recipe.changes or dtype != INT32)
-    return Traced(kind, sources, factors, products.exact_depth(a, b) if bounded else None)
+    bounded = sums == INT32 and (recipe.changes or dtype != INT32)
+    longest = groups.CENTRED_DEPTH if centres else products.exact_depth(a, b)
+    return Traced(kind, sources, factors, longest if bounded else None)
 
 
 _kept_trace = functools.lru_cache(maxsize=256, typed=True)(_trace)

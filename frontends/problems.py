@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..core.errors import ArgumentError
+from ..schedules.problem import Structure
 
 _LISTS = (list, tuple)
 
@@ -25,6 +26,8 @@ class Problems(NamedTuple):
     epilogue: Any = None
     extras: Any = None
     centring: Any = None  # what the zero points come to: the arguments of `integers.centred`
+    structure: Any = Structure()
+    name: Any = "grouped_matmul"  # for errors
 
     @staticmethod
     def of(name: str, a: Any, b: Any, out: Any, *options: Any) -> "Problems":
@@ -59,7 +62,7 @@ class Problems(NamedTuple):
         some = Problems(*[tuple([x[i] for i in indices]) if type(x) is tuple else x for x in self])
         first = self.at(indices[0])
         flips = {"transpose_a": bool(first.transpose_a), "transpose_b": bool(first.transpose_b)}
-        return some._replace(**flips, epilogue=first.epilogue)
+        return some._replace(**flips, epilogue=first.epilogue, structure=first.structure)
 
 
 def extras_of(entry: Any) -> tuple[Any, ...]:

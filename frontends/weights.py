@@ -82,7 +82,10 @@ def quantize_int4(
         )
     *stack, k, n = values.shape
     rows = _group_rows(group_size, k) or max(k, 1)
-    q, tables = np.empty(values.shape, INT8), (*stack, max(1, -(-k // rows)), n)
+    q, tables = (
+        workspace.zeros(values.size).view(INT8).reshape(values.shape),
+        (*stack, max(1, -(-k // rows)), n),
+    )
     scales, zeros = np.zeros(tables, dtype), np.zeros(tables, INT8)
     step = max(1, _BAND_ELEMENTS // max(1, rows * n))
     for index in np.ndindex(*stack):

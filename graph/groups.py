@@ -12,9 +12,17 @@ from ..core.sizes import show
 from . import products
 from .value import Value
 
+CENTRED_DEPTH = 2**31 // 383**2  # the longest sum of bytes, less zero points of 8 bits, that fits in int32
+
 
 def dtypes(
-    what: str, a: DType, b: DType | None, k: Any, out_dtype: DTypeLike | None, post_ops: bool
+    what: str,
+    a: DType,
+    b: DType | None,
+    k: Any,
+    out_dtype: DTypeLike | None,
+    post_ops: bool,
+    centres: bool = False,
 ) -> tuple[DType, DType]:
     """Of the sums and of the result. After post-ops, any real sums may be stored as any dtype."""
     summed = FLOAT32 if b is None else b
@@ -22,6 +30,10 @@ def dtypes(
     # Promotion would give bytes a type that they wrap round in at once.
     default = INT32 if bytewise else None
     dtype = products.result_dtype(what, a, b, default if post_ops or out_dtype is None else out_dtype)
+    if centres:
+        dtype = dtype if out_dtype is None else as_dtype(out_dtype, f"{what}: out_dtype")
+        fits = (dtype == INT32 and not post_ops) or (isinstance(k, int) and k <= CENTRED_DEPTH)
+        return INT32 if fits else INT64, dtype
     if not post_ops:
         return products.summed_in(a, summed, dtype, k), dtype
     exact = FLOAT32 if bytewise else INT64 if widened(dtype).kind in "biu" else dtype
@@ -44,7 +56,7 @@ def check(what: str, a: Value, b: Value) -> None:
 
 def factor_dtype(sums: DType, *factors: Any) -> DType:
     """Of alpha and beta. Whole ones keep integer sums exact."""
-    given = [np.asarray(factor) for factor in factors]
+    given = [np.asarray(factor, complex if np.iscomplexobj(factor) else float) for factor in factors]
     if any(factor.dtype.kind == "c" for factor in given) and sums.kind != "c":
         raise DTypeError(f"a complex alpha or beta needs complex operands, and these are summed in {sums}")
     if sums.kind != "i":

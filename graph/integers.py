@@ -31,7 +31,7 @@ def centre(what: str, sums: Value, a: Value, b: Value, a_zero_point: Any, b_zero
     b_zero = _zero_point(f"{what}: b_zero_point", graph, b_zero_point, (*b.shape[:-2], 1, b.shape[-1]))
     ones = layout.broadcast_to(graph.constant(np.ones((), np.uint8)), (1, k))
     # Sums of constants are folded, and those that no zero point needs are dropped.
-    row_sums, column_sums = products.matmul(a, ones.mT, INT32), products.matmul(ones, b, INT32)
+    row_sums, column_sums = products.matmul(a, ones.mT, sums.dtype), products.matmul(ones, b, sums.dtype)
     return centred(sums, a_zero, b_zero, row_sums, column_sums, graph.lift(k))
 
 
@@ -59,9 +59,14 @@ def centred(
     sums: Value, a_zero: Value | None, b_zero: Value | None, row_sums: Value, column_sums: Value, k: Value
 ) -> Value:
     """The product of operands less their zero points, from that of the operands. Overflows cancel."""
+
+    def term(x: Value) -> Value:
+        return x.astype(sums.dtype)
+
     if a_zero is not None:
-        sums = sums - a_zero * (column_sums if b_zero is None else column_sums - b_zero * k.astype(INT32))
-    return sums if b_zero is None else sums - row_sums * b_zero
+        columns = term(column_sums) if b_zero is None else term(column_sums) - term(b_zero) * term(k)
+        sums = sums - term(a_zero) * columns
+    return sums if b_zero is None else sums - term(row_sums) * term(b_zero)
 
 
 def requantize(x: Value, scale: Any, zero_point: Any, dtype: DTypeLike) -> Value:

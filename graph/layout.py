@@ -4,6 +4,8 @@
 - `reshape` regroups axes. It is copied only where no strides can express it.
 - `slice` takes evenly spaced indices of each axis.
 - `broadcast` stretches axes of length 1.
+- `diagonal` steps along two axes at once.
+- `ordered` changes nothing, but asks that its operand be computed into C order.
 """
 
 import itertools
@@ -81,6 +83,16 @@ def squeeze(x: Value, axis: Any = None) -> Value:
     for position in dropped:
         x.graph.same(x.shape[position], 1, f"squeeze of {show(x.shape)}", "a dropped axis must have length 1")
     return view(x, [position for position in range(x.ndim) if position not in dropped])
+
+
+def diagonal(x: Value, first: int, second: int, size: Size) -> Value:
+    """It takes the place of the earlier axis, `first`."""
+    shape = tuple(size if axis == first else old for axis, old in enumerate(x.shape) if axis != second)
+    return x.graph.add("diagonal", (x,), shape, x.dtype, first=first, second=second)
+
+
+def preferred_order(x: Value) -> Value:
+    return x.graph.add("ordered", (x,), x.shape, x.dtype)
 
 
 def reshape(x: Value, shape: Any) -> Value:

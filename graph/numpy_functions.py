@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from ..core.errors import ArgumentError
-from . import indexing, layout, lines, pointwise
+from . import einsum, indexing, layout, lines, pointwise
 from .value import Value
 
 if TYPE_CHECKING:
@@ -32,6 +32,7 @@ def _functions(graph: "Graph") -> dict[str, Callable[..., Value]]:
             name: getattr(layout, name)
             for name in ("transpose", "reshape", "squeeze", "expand_dims", "broadcast_to")
         },
+        "einsum": lambda subscripts, *operands: einsum.einsum(subscripts, *map(lift, operands)),
         "swapaxes": layout.swap_axes,
         "cumsum": lines.cumsum,
         "where": lambda condition, x, y: pointwise.apply("where", condition, x, y),

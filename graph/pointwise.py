@@ -35,7 +35,7 @@ SIGNATURES = {
     **_each("divide", Signature(2, "fc")),
     **_each("floor_divide truncate_divide remainder fmod power", Signature(2, "iuf")),
     **_each("maximum minimum", Signature(2, "biuf")),
-    **_each("negative", Signature(1, "iufc")),
+    **_each("negative conjugate", Signature(1, "iufc")),
     **_each("absolute sign relu floor ceil rint", Signature(1, "iuf")),
     **_each("sqrt exp expm1 log log1p tanh erf sigmoid silu gelu gelu_tanh", Signature(1, "f")),
     **_each("sin cos tan arcsin arccos arctan sinh cosh arcsinh arccosh arctanh", Signature(1, "f")),

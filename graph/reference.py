@@ -14,6 +14,7 @@ from ..core.dtypes import Array, DType, limits, widened
 from ..core.errors import ArgumentError, OutOfRangeError
 from ..core.sizes import resolve
 from ..core.symbols import evaluate
+from . import blas
 from .ir import Graph
 from .value import VIEWS, Value
 
@@ -91,6 +92,9 @@ def rearrange(node: Value, x: Array, sizes: Mapping[Any, int]) -> Array:
     if node.op == "view":
         kept = [axis for axis in node.attributes["axes"] if axis is not None]
         x = x.transpose((*kept, *(axis for axis in range(x.ndim) if axis not in kept)))
+    if node.op == "diagonal":
+        first = node.attributes["first"]
+        x = np.moveaxis(np.diagonal(x, 0, first, node.attributes["second"]), -1, first)
     if node.op == "slice":
         ranges = zip(resolve(node.attributes["starts"], sizes), node.attributes["steps"], strict=True)
         onwards: Any = (*(slice(max(start, 0), None, step) for start, step in ranges), ...)
@@ -119,6 +123,8 @@ def _compute(node: Value, operands: list[Array], shape: tuple[int, ...], sizes: 
             return (a.mT if settings.get("transpose_a") else a) @ (b.mT if settings.get("transpose_b") else b)
         case "segment_matmul":
             return _segments(node, *operands)
+        case op if op in blas.OPS:
+            return np.broadcast_to(_routine(op, operands, **settings), shape)
         case "reduce":
             return _reduce(x, **settings)
         case "cumsum":
@@ -140,6 +146,23 @@ def _cast(x: Array, dtype: DType) -> Any:
     low, high = limits(dtype)
     inside = np.where((x > low) & (x < high), x, 0).astype(widened(dtype))
     return np.where(x >= high, high, np.where(x <= low, low, inside))
+
+
+def _routine(
+    op: str, operands: list[Array], inputs: int, triangle: int, held: int = 0, unit: bool = False, **_: Any
+) -> Any:
+    (a, *others), (alpha, beta), old = operands[:inputs], operands[inputs], operands[inputs + 1 :]
+    if op == "trsm_batch":
+        y = np.array(others[0])
+        for row in range(a.shape[-1])[::held]:
+            known = slice(row) if held > 0 else slice(row + 1, None)
+            y[..., row, :] -= (a[..., row, known, None] * y[..., known, :]).sum(-2)
+            y[..., row, :] /= 1 if unit else a[..., row, row, None]
+    else:
+        y = a @ others[0] if op in blas.PRODUCTS else a * others[0] if others else a
+    y = (alpha * y if alpha else np.zeros_like(y)) + (beta * old[0] if beta else 0)
+    kept = np.tri(y.shape[-2], y.shape[-1], dtype=np.int8) > 0
+    return np.where(kept if triangle > 0 else kept.T, y, old[0] if old else 0) if triangle else y
 
 
 def _segments(node: Value, x: Array, w: Array, offsets: Array) -> Array:

@@ -13,7 +13,8 @@ from ..core.sizes import Shape, show
 if TYPE_CHECKING:
     from .ir import Graph
 
-VIEWS = ("view", "reshape", "slice", "broadcast")  # ops that only change how memory is addressed
+# Ops that only change how memory is addressed.
+VIEWS = ("view", "reshape", "slice", "broadcast", "diagonal", "ordered")
 
 
 def _binary(op: str, reflected: bool = False) -> Callable[["Value", Any], "Value"]:
@@ -68,6 +69,9 @@ class Value:
 
     def astype(self, dtype: DTypeLike) -> "Value":
         return pointwise.cast(self, dtype)
+
+    def conj(self) -> "Value":
+        return pointwise.apply("conjugate", self)
 
     def __getitem__(self, key: Any) -> "Value":
         return indexing.subscript(self, key)

@@ -11,7 +11,7 @@ from ..schedules.problem import Pointwise, Product, merged
 from ..schedules.worklist import batch_arguments
 from ..strategy.selection import Contest
 from .jobs import Job
-from .tensors import Storage, Tensor, batch_axes
+from .tensors import Storage, Tensor, batch_axes, matrices
 
 MAX_EXTENT = 32
 MOST_STAGES = 12
@@ -44,6 +44,8 @@ def chained(jobs: Sequence[Job], choose: Callable[[Job, str, Any], Contest]) -> 
 
 def _suits(job: Job) -> bool:
     if job.op not in ("batch_matmul", "pointwise") or job.empty or job.contest.winner.provider != "llvm":
+        return False
+    if job.contest.winner.name.endswith(".lanes"):
         return False
     sides = [side for tensor in job.tensors for side in tensor.dimensions[-2:]]
     stacked = job.tensors[-1].rank > 2 and not all(side.trivial for side in job.tensors[-1].dimensions[:-2])
@@ -87,9 +89,9 @@ def _alone(job: Job, choose: Callable[[Job, str, Any], Contest]) -> Job | None:
         if by_dots[0] != by_dots[1] or not small.rounds_alike(problem):
             return None
     else:
-        rows, columns = job.tensors[-1].shape[-2:]
-        operands = tuple(tensor.matrix() for tensor in job.tensors)
-        contest = choose(job, job.op, Pointwise(problem.formula, rows, columns, operands, one, exact=True))
+        contest = choose(
+            job, job.op, Pointwise(problem.formula, *matrices(job.tensors)[:3], one, True, problem.triangle)
+        )
     launch = contest.launch(1)
     fits = (
         launch

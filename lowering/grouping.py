@@ -9,8 +9,8 @@ from ..core.dtypes import INT64
 from ..schedules.groups import drawing
 from ..schedules.problem import Group, Listing, Member, Segments
 from ..strategy.selection import Contest
-from .jobs import Job, in_arena
-from .tensors import Dimension, Storage
+from .jobs import Job
+from .tensors import Dimension, Storage, in_arena
 
 Choose = Callable[[Job, str, Any, Any], Contest]
 

@@ -3,12 +3,14 @@
 import math
 from collections.abc import Hashable
 from dataclasses import replace
+from typing import Any
 
 from ..schedules.blocking import is_tall
-from ..schedules.problem import Product
+from ..schedules.problem import Product, Routine
 from ..schedules.sharing import cycles
 from .jobs import Job
 from .planner import Plan
+from .routines import MOST_EXACT
 
 # All in estimated cycles. Exact kernels are compiled once going without them has cost a good part
 # of what compiling does, so the wait is never long beside the time already spent.
@@ -20,11 +22,14 @@ _SHARE = 0.15
 _MOST_REMEMBERED = 4096
 
 
+def _work(job: Job) -> Any:
+    problem = job.contest.problem
+    return problem.work if isinstance(problem, Routine) else problem
+
+
 def saving(plan: Plan) -> float:
     """What exact kernels would save in each call, or 0 if that is a small part of it."""
-    saved = sum(
-        _saving(job) for job in plan.jobs if isinstance(job.contest.problem, Product) and not job.empty
-    )
+    saved = sum(_saving(job) for job in plan.jobs if not job.empty)
     if not saved:
         return 0
     total = sum(map(_cycles, plan.jobs))
@@ -32,13 +37,18 @@ def saving(plan: Plan) -> float:
 
 
 def _cycles(job: Job) -> float:
-    if isinstance(job.contest.problem, Product):
-        return cycles(job.contest.problem, job.contest.target.cpu)
+    if isinstance(work := _work(job), Product):
+        return cycles(work, job.contest.target.cpu)
     return launch.cycles if not job.empty and (launch := job.contest.launch(1)) else 0
 
 
 def _saving(job: Job) -> float:
-    product, winner = job.contest.problem, job.contest.winner
+    product, winner = _work(job), job.contest.winner
+    if not isinstance(product, Product):
+        if job.op not in ("trsm_batch", "dgmm_batch") or product is None or product.exact:
+            return 0
+        sizes = job.contest.problem.sizes
+        return _ITEM * math.prod(job.tensors[-1].shape[:-2]) if max(sizes) <= MOST_EXACT else 0
     # With only m unknown, tiles are as good as exact ones unless the matrices are tiny.
     settled = (
         product.exact
@@ -59,6 +69,14 @@ def calls_until_hot(plan: Plan, lost: float = 0) -> int:
     return max(1, math.ceil((COMPILE - lost) / each)) if each else 0
 
 
+def _shape_of(job: Job) -> Hashable:
+    """What its exact kernel would depend on."""
+    if not isinstance(product := _work(job), Product):
+        return job.contest.problem.sizes if isinstance(job.contest.problem, Routine) else None
+    product = product.arranged()
+    return replace(product, m=0 if is_tall(product) else product.m, axes=())
+
+
 class Heat:
     """Adds up the losses of calls that would share exact kernels, as all batch sizes do."""
 
@@ -71,9 +89,6 @@ class Heat:
             return 0
         if len(self._lost) >= _MOST_REMEMBERED:
             self._lost.clear()
-        products = (
-            job.contest.problem.arranged() for job in plan.jobs if isinstance(job.contest.problem, Product)
-        )
-        key = tuple(replace(product, m=0 if is_tall(product) else product.m, axes=()) for product in products)
+        key = tuple(map(_shape_of, plan.jobs))
         lost = self._lost[key] = COMPILE if exhausted else self._lost.get(key, 0) + each
         return calls_until_hot(plan, lost) if lost < COMPILE else None

@@ -1,6 +1,5 @@
 """Turns each region, with the tensors of one call, into the jobs that compute it."""
 
-import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
@@ -10,28 +9,38 @@ import numpy as np
 from ..codegen.dot import SHORT_WEIGHT
 from ..codegen.formulas import Formula
 from ..core.cpus import CPU
-from ..core.dtypes import FLOAT32, INT4, INT8, INT32, Array, DType
+from ..core.dtypes import FLOAT32, INT4, INT8, INT32, DType
 from ..core.packing import Scaling
 from ..core.sizes import show
-from ..graph import attention, products
+from ..graph import attention, blas, products
 from ..graph.value import Value
 from ..schedules.blocking import repays_packing, weight_format
 from ..schedules.problem import (
     Attention,
     Axis,
-    Fixed,
     Gather,
     Group,
     Kind,
     Lines,
     Operand,
     Pointwise,
-    Product,
 )
 from ..strategy.selection import Contest
-from .constants import Constant
 from .fusion import Region
-from .tensors import UNIT, Dimension, Loops, Storage, Tensor, batch_axes, innermost, loops
+from .routines import RoutineJobs
+from .tensors import (
+    UNIT,
+    Dimension,
+    Loops,
+    Tensor,
+    batch_axes,
+    holding,
+    in_arena,
+    innermost,
+    loops,
+    matrices,
+    product_of,
+)
 
 
 @dataclass(frozen=True)
@@ -48,16 +57,6 @@ class Job:
     members: tuple["Job", ...] = ()  # of a chain
 
 
-def in_arena(dtype: Any, like: Sequence[Dimension]) -> Tensor:
-    shape = [dimension.size for dimension in like]
-    storage = Storage(size=math.prod(shape) * dtype.itemsize)
-    return Tensor.dense(storage, dtype, shape, [dimension.size_fixed for dimension in like])
-
-
-def holding(array: Array, fixed: Sequence[bool] = ()) -> Tensor:
-    return Tensor.dense(Storage(constant=Constant(lambda: array)), array.dtype, array.shape, fixed)
-
-
 class JobList:
     """`choose(name, op, problem, region)` holds the contest for a problem."""
 
@@ -69,7 +68,7 @@ class JobList:
     ) -> None:
         self.jobs: list[Job] = []
         self.has_groups = False
-        self._tensors, self._choose, self._cpu = tensors, choose, cpu
+        self._tensors, self.choose, self._cpu = tensors, choose, cpu
 
     def add(self, name: str, region: Region, result: Tensor) -> None:
         anchor = region.anchor
@@ -77,6 +76,9 @@ class JobList:
             assert region.after
             sources = [self._tensors[value] for value in region.after.inputs]
             self.pointwise(name, region.after.formula, sources, result, region.root)
+            return
+        if anchor.op in blas.OPS:
+            RoutineJobs(self, name, region, anchor, [self._tensors[x] for x in anchor.operands], result).add()
             return
         builders = {
             "batch_matmul": self._product,
@@ -88,7 +90,7 @@ class JobList:
         }
         builders.get(anchor.op, self._lines)(name, region, anchor, result)
 
-    def _append(
+    def append(
         self,
         name: str,
         op: str,
@@ -98,19 +100,27 @@ class JobList:
         like: Value,
         region: Region | None = None,
         fused: Sequence[str] = (),
+        empty: bool = False,
     ) -> None:
         """The job is described by the dtype and shapes of `like`."""
-        contest, empty = self._choose(name, op, problem, region), 0 in tensors[-1].shape
+        contest, empty = self.choose(name, op, problem, region), empty or 0 in tensors[-1].shape
         self.jobs.append(
             Job(name, op, lambda: _signature(like), fused, tuple(tensors), result, contest, empty)
         )
 
     def pointwise(
-        self, name: str, formula: Formula, sources: Sequence[Tensor], result: Tensor, like: Value
+        self,
+        name: str,
+        formula: Formula,
+        sources: Sequence[Tensor],
+        result: Tensor,
+        like: Value,
+        triangle: int = 0,
     ) -> None:
         tensors = [*(source.stretched(result.dimensions) for source in sources), result]
         op, fused = "pointwise" if formula.steps else "copy", [step.op for step in formula.steps]
-        self._append(name, op, Pointwise(formula, *loops(tensors)), tensors, result, like, fused=fused)
+        problem = Pointwise(formula, *(matrices(tensors) if triangle else loops(tensors)), triangle=triangle)
+        self.append(name, op, problem, tensors, result, like, fused=fused)
 
     def copy(self, name: str, source: Tensor, result: Tensor, like: Value) -> Tensor:
         self.pointwise(name, Formula((source.dtype,)), [source], result, like)
@@ -124,34 +134,22 @@ class JobList:
         )
         epilogue, inputs = region.after or (None, ())
         extras = [self._tensors[value].stretched(c.dimensions) for value in inputs[1:]]
-        (m, n), k = c.dimensions[-2:], a.dimensions[-1]
-        fixed = Fixed(all(axis.size_fixed for axis in batch), m.size_fixed, n.size_fixed, k.size_fixed)
-        sums = c if c.dtype == node.dtype else in_arena(node.dtype, c.dimensions)
-        matrices, axes = (a.matrix(), b.matrix(), sums.matrix()), batch_axes((a, b, sums))
-        bare = Product(
-            m.size,
-            n.size,
-            k.size,
-            *matrices,
-            axes,
-            fixed,
-            weights=_weights(b),
-            scaling=scaling(b, node.dtype),
-            short=_is_short(b, node.dtype),
-        )
+        k, reads_c = a.dimensions[-1], any(extra.storage is c.storage for extra in extras)
+        sums = c if c.dtype == node.dtype and not reads_c else in_arena(node.dtype, c.dimensions)
+        known: dict[str, Any] = {
+            "weights": _weights(b),
+            "scaling": scaling(b, node.dtype),
+            "short": _is_short(b, node.dtype),
+        }
         tensors, fused = [a, b, sums], list[str]()
-        contest = self._choose(name, node.op, bare, region)
+        contest = self.choose(name, node.op, replace(product_of(tensors), **known), region)
         # A library's call ends at the product, so its epilogue is a job of its own.
         if epilogue and k.size and contest.winner.provider == "llvm":
             tensors, fused = [a, b, c, *extras], [step.op for step in epilogue.steps]
-            whole = replace(
-                bare,
-                c=c.matrix(),
-                epilogue=epilogue,
-                extras=tuple(x.matrix() for x in extras),
-                axes=batch_axes(tensors, 2),
+            contest, epilogue = (
+                self.choose(name, node.op, replace(product_of(tensors, epilogue), **known), region),
+                None,
             )
-            contest, epilogue = self._choose(name, node.op, whole, region), None
         empty = 0 in c.shape or not k.size
         self.jobs.append(
             Job(name, node.op, lambda: _signature(node), fused, tuple(tensors), tensors[2], contest, empty)
@@ -169,11 +167,11 @@ class JobList:
         extras = [self._tensors[value].stretched(c.dimensions) for value in inputs[1:]]
         scalars = tuple(all(size == 1 for size in value.shape) for value in inputs[1:])
         kind = Kind(a.dtype, b.dtype, node.dtype, c.dtype, None, epilogue, scalars)
-        contest, scaled = self._choose(name, node.op, Group((kind,), 1, 0), region), scaling(b, node.dtype)
+        contest, scaled = self.choose(name, node.op, Group((kind,), 1, 0), region), scaling(b, node.dtype)
         packs = scaled or repays_packing(b.shape[-1], b.shape[-2], node.dtype, self._cpu)
         if contest.winner.provider == "llvm" and _weights(b, stacked=True) != "no" and packs:
             form = weight_format(self._cpu, a.dtype, INT4 if scaled else b.dtype, node.dtype, scaled)
-            contest = self._choose(
+            contest = self.choose(
                 name, node.op, Group((kind._replace(b=form.dtype, packed=form),), 1, 0), region
             )
         fused, tensors = (
@@ -216,7 +214,7 @@ class JobList:
             axes=stack.axes,
         )
         fused = [member.op for member in region.members if member is not node]
-        self._append(name, node.op, problem, [*tensors[:-1], result], result, node, region, fused)
+        self.append(name, node.op, problem, [*tensors[:-1], result], result, node, region, fused)
 
     def _attention(self, name: str, region: Region, node: Value, result: Tensor) -> None:
         q, k, v, *masks = (self._tensors[value] for value in node.operands)
@@ -248,7 +246,7 @@ class JobList:
         sizes = q.shape[-2], k.shape[-2], q.shape[-1], v.shape[-1]
         problem = Attention(*sizes, operands, batch_axes(tensors), **node.attributes)
         fused = ["mask"] * len(masks) + ["causal"] * node.attributes["causal"]
-        self._append(name, node.op, problem, tensors, out, node, region, fused)
+        self.append(name, node.op, problem, tensors, out, node, region, fused)
         if out is not result:
             self.copy(f"{name}.result", out, result, node)
 
@@ -257,12 +255,12 @@ class JobList:
         axis, aligned, rank = node.attributes["axis"], node.attributes["aligned"], indices[0].rank
         indexed = tuple((d.size, d.stride) for d in data.dimensions[axis : axis + len(indices)])
         for index, bounds, value in zip(indices, indexed, node.operands[1:], strict=True):
-            self._append(name, "bounds", Gather(*loops([index]), (bounds,)), [index], None, value)
+            self.append(name, "bounds", Gather(*loops([index]), (bounds,)), [index], None, value)
         after = data.dimensions[axis + len(indices) :]
         data = data.having((*data.dimensions[:axis], *[UNIT] * (rank - axis * aligned), *after))
         indices = [index.having((*index.dimensions, *[UNIT] * len(after))) for index in indices]
         tensors = [*(x.stretched(result.dimensions) for x in (data, *indices)), result]
-        self._append(name, node.op, Gather(*loops(tensors), indexed), tensors, result, node, region)
+        self.append(name, node.op, Gather(*loops(tensors), indexed), tensors, result, node, region)
 
     def _concat(self, name: str, region: Region, node: Value, result: Tensor) -> None:
         starts, axis = [0] * node.ndim, node.attributes["axis"]
@@ -321,6 +319,7 @@ def _signature(node: Value) -> str:
         stored = products.weight_dtype(b)
         types = describe_types(a.dtype, INT4 if stored is None else stored, node.dtype)
         return f"{types} {products.describe_product(a, b, **node.attributes)}"
-    if node.op == "attention":
-        return f"{node.dtype} {' '.join(show(operand.shape) for operand in node.operands[:3])}"
+    if node.op == "attention" or node.op in blas.OPS:
+        operands = node.operands[: node.attributes.get("inputs", 3)]
+        return f"{node.dtype} {' '.join(show(operand.shape) for operand in operands)}"
     return f"{node.dtype} {show(node.shape)}"

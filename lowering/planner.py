@@ -20,10 +20,10 @@ from .chains import chained
 from .constants import Constant
 from .fusion import Region
 from .grouping import grouped
-from .jobs import Job, JobList, holding, in_arena
+from .jobs import Job, JobList
 from .merging import merge_products
 from .simplify import simplify
-from .tensors import Dimension, Storage, Tensor
+from .tensors import Dimension, Storage, Tensor, holding, in_arena
 
 _OP_ALIASES = {"matmul": "batch_matmul", "dense": "batch_matmul"}
 
@@ -59,7 +59,13 @@ class Plan:
 class Planner:
     """Holds the graph, simplified and fused, and the table as it was when this was made."""
 
-    def __init__(self, graph: Graph, target: Target, force: Mapping[str, str] | None = None) -> None:
+    def __init__(
+        self, graph: Graph, target: Target, force: Mapping[str, str] | None = None, updates: str | None = None
+    ) -> None:
+        """The input named by `updates` is not passed: it is the old value of the only output.
+
+        Only the node that gives that output may read it, and then only element by element.
+        """
         if not isinstance(graph, Graph):
             raise ArgumentError(f"expected a Graph, got {type(graph).__name__}")
         if not graph.outputs:
@@ -67,10 +73,6 @@ class Planner:
         if not isinstance(force, Mapping | None):
             raise ArgumentError(f"force maps an op or a node's name to an implementation, got {force!r}")
         self.target, self.rows, force = target, selection.ranked(table.rows(), target), force or {}
-        if not self.rows:
-            raise SelectionError(
-                f"this release has no implementations for {target.kind}. Use the llvm target"
-            )
         forced_ops = {str(name).partition(".")[0] for name in force.values()}
         own_rows = any(isinstance(row.runs, InPython) for row in self.rows["batch_matmul"])
         # Unless our own kernels have every product to themselves, none may vanish into another node.
@@ -81,6 +83,7 @@ class Planner:
 
         self.inputs, self.outputs, self.size_names = graph.inputs, graph.outputs, list(graph.size_names)
         self.conditions, self.names, self.users = graph.conditions, graph.names(), graph.users()
+        self.updated = None if updates is None else self.inputs.pop(updates)
         self.regions = fusion.regions(self.users)
         weights = _only_multiplied(self.users)
         self.constants = {
@@ -149,6 +152,11 @@ class Planning:
         tensors.update(zip(planner.inputs.values(), arrays, strict=False))
         outputs = zip(planner.outputs.items(), arrays[len(planner.inputs) :], strict=True)
         copies = [(name, value, array) for (name, value), array in outputs if not self._place(value, array)]
+        if planner.updated is not None:
+            tensors[planner.updated] = arrays[-1]
+        for node in planner.users:
+            if node.op == "ordered":
+                self._place(node.operands[0], in_arena(node.dtype, self._dense(node)))
         for region in planner.regions:
             node = region.root
             if node.op in VIEWS:
@@ -235,6 +243,10 @@ class Planning:
     def _view(self, node: Value, source: Tensor) -> Tensor:
         if node.op == "view":
             return source.view(node.attributes["axes"])
+        if node.op == "diagonal":
+            return source.diagonal(node.attributes["first"], node.attributes["second"])
+        if node.op == "ordered":
+            return source
         like = self._dense(node)
         if node.op == "broadcast":
             return source.stretched(like)

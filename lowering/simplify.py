@@ -6,7 +6,7 @@ from typing import Any, cast
 
 from ..core.dtypes import DType
 from ..core.sizes import Shape
-from ..graph import attention, layout, pointwise, products, reference
+from ..graph import attention, blas, layout, pointwise, products, reference
 from ..graph.ir import Graph
 from ..graph.value import VIEWS, Value
 from . import patterns
@@ -66,7 +66,7 @@ class Simplifying(Graph):
             self._static[node] = largest if node.operands else count
             return None
         if count > max(_FREELY_FOLDED, largest) or (
-            self._keep_products and node.op in (*products.OPS, "attention")
+            self._keep_products and node.op in (*products.OPS, *blas.OPS, "attention")
         ):
             return None
         return self.constant(reference.compute(node, [_contents(operand) for operand in node.operands], {}))

@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ..core.dtypes import DType
+from ..codegen.formulas import Formula
+from ..core.dtypes import Array, DType
 from ..core.sizes import dense_strides
-from ..schedules.problem import Axis, Operand, merged
+from ..schedules.problem import Axis, Fixed, Operand, Product, merged
 from .constants import Constant
 
 
@@ -81,6 +82,20 @@ class Tensor(NamedTuple):
         *batch, rows, columns = self.dimensions
         return self.having((*batch, columns, rows))
 
+    def diagonal(self, first: int, second: int) -> "Tensor":
+        kept, other = self.dimensions[first], self.dimensions[second]
+        joined = kept._replace(
+            stride=kept.stride + other.stride, stride_fixed=kept.stride_fixed and other.stride_fixed
+        )
+        return self.having(
+            [joined if axis == first else x for axis, x in enumerate(self.dimensions) if axis != second]
+        )
+
+    def coincides(self, other: "Tensor") -> bool:
+        """Whether the two are the very same elements."""
+        steps = [[side[:2] for side in tensor.dimensions if side.size > 1] for tensor in (self, other)]
+        return self.storage is other.storage and self.offset == other.offset and steps[0] == steps[1]
+
     def stretched(self, like: Sequence[Dimension], kept: int = 0) -> "Tensor":
         """Broadcasts all but the last `kept` axes to these sizes."""
         own = (UNIT,) * (len(like) + kept - self.rank) + self.dimensions
@@ -132,6 +147,28 @@ class Tensor(NamedTuple):
     @property
     def bytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
+
+
+def in_arena(dtype: DType, like: Sequence[Dimension]) -> Tensor:
+    shape = [dimension.size for dimension in like]
+    storage = Storage(size=math.prod(shape) * dtype.itemsize)
+    return Tensor.dense(storage, dtype, shape, [dimension.size_fixed for dimension in like])
+
+
+def holding(array: Array, fixed: Sequence[bool] = ()) -> Tensor:
+    return Tensor.dense(Storage(constant=Constant(lambda: array)), array.dtype, array.shape, fixed)
+
+
+def product_of(tensors: Sequence[Tensor], epilogue: Formula | None = None) -> Product:
+    """Of A, B, C and the epilogue's extras, which all have the same batch."""
+    a, b, c, *extras = tensors
+    (*batch, m, n), k = c.dimensions, a.dimensions[-1]
+    fixed = Fixed(all(axis.size_fixed for axis in batch), m.size_fixed, n.size_fixed, k.size_fixed)
+    matrices, others = (a.matrix(), b.matrix(), c.matrix()), tuple(extra.matrix() for extra in extras)
+    in_place = any(extra.storage is c.storage for extra in extras)
+    return Product(
+        m.size, n.size, k.size, *matrices, batch_axes(tensors, 2), fixed, epilogue, others, in_place=in_place
+    )
 
 
 def axes_of(tensors: Sequence[Tensor], positions: Sequence[int], guide: int = -1) -> list[Axis]:
@@ -188,3 +225,9 @@ def loops(tensors: Sequence[Tensor]) -> Loops:
     columns, others = innermost(tensors)
     *outer, rows = merged(others, len(tensors))
     return Loops.of(tensors, rows, columns, outer)
+
+
+def matrices(tensors: Sequence[Tensor]) -> Loops:
+    """With their last two axes kept as they are."""
+    rows, columns = tensors[-1].shape[-2:]
+    return Loops(rows, columns, tuple(tensor.matrix() for tensor in tensors), batch_axes(tensors))

@@ -46,6 +46,13 @@ class Dispatcher(ABC):
     def build(self, inputs: Sequence[Array], outputs: Sequence[Array] | None, hot: bool) -> Program:
         """Checks the arrays too. `hot` says that an earlier program for them has served its calls."""
 
+    def results_apart(
+        self, entry: Callable[..., Any], inputs: Sequence[Array], outputs: Sequence[Array]
+    ) -> Sequence[Array]:
+        """What the outputs are to hold, for when they cannot be written in place."""
+        results = entry(*inputs)
+        return list(results) if self.output_count > 1 else [results]
+
     def new_entry(self) -> Callable[..., Any]:
         """The entry keeps this object alive, and not the other way round, so both go as soon as it does."""
         entry = native.runtime().new_entry(Hooks(self.programs, self._prepare, self._promote, self._convert))
@@ -94,8 +101,7 @@ class Dispatcher(ABC):
             entry(*inputs, out=tuple(outputs) if self.output_count > 1 else outputs[0])
         else:
             self.check(inputs, outputs)
-            results = entry(*inputs)
-            for output, result in zip(outputs, results if self.output_count > 1 else [results], strict=True):
+            for output, result in zip(outputs, self.results_apart(entry, inputs, outputs), strict=True):
                 output[...] = result
         return tuple(out) if self.output_count > 1 else out[0] if isinstance(out, tuple | list) else out
 

@@ -177,6 +177,7 @@ def _launch(product: Product, cpu: CPU, threads: int, kc: int, reading: Reading)
             scratch=scratch,
             prefetching=nest.prefetching(),
             epilogue=product.epilogue and Fused.of(product.epilogue, product.extras, fixed),
+            triangle=product.triangle,
             prepacked=nest.prepacked,
         )
     )
@@ -236,10 +237,18 @@ class Nest:
                 room = self.strips
             least = 1 if self.pack_a else ceil_div(self.strips, room)  # wide tasks pack A less often
             tiles = self.row_tiles, self.strips
-            self.down, self.across = grid(product, cpu, threads, least, tiles, self.pack_a, self.pack_b)
+            self.down, self.across = grid(
+                product,
+                cpu,
+                threads * (3 if product.triangle and threads > 1 else 1),
+                least,
+                tiles,
+                self.pack_a,
+                self.pack_b,
+            )
         # An item that no thread count would cut has all of this built in.
         self.whole = self.m_fixed and self.strips <= room and not can_be_cut(product, cpu)
-        if product.gathers and kc < product.k and not self.streaming:
+        if product.gathers and (kc < product.k or product.triangle) and not self.streaming:
             self.down *= ceil_div(product.m, self.down * GATHERED_SIDE)
             self.across *= ceil_div(product.n, self.across * GATHERED_SIDE)
             self.whole = self.whole and self.down == self.across == 1
@@ -262,7 +271,7 @@ class Nest:
         a_stride = padded_row(self.kc * dot.a.itemsize + 4 if dot else self.kc * size)
         c_panel = a_panel + self.pack_a * self.panel * self.tallest * a_stride
         rows, strips = self.tallest, self.group
-        if self.kc < self.product.k:
+        if self.kc < self.product.k or self.product.triangle:
             rows, strips = rows * ceil_div(self.row_tiles, self.down), ceil_div(self.strips, self.across)
         gathers = self.streaming or self.product.gathers
         c_stride = gathers * padded_row(strips * self.widest)

@@ -60,6 +60,7 @@ class Schedule(NamedTuple):
     pack_a: Index
     a_panel_stride: Index
     epilogue: Fused | None
+    triangle: int
     sums: Index | None  # where in the scratch they gather, if not in C
 
 
@@ -96,6 +97,7 @@ def launch(product: Product, cpu: CPU, threads: int) -> Launch:
         pack_a=late(pack_a, exact or product.a.dtype != product.dtype),
         a_panel_stride=late(padded_row(kc * size), exact),
         epilogue=product.epilogue and Fused.of(product.epilogue, product.extras, exact),
+        triangle=product.triangle,
         sums=late(a_bytes, exact) if product.gathers else None,
     )
     schedule, arguments = separate(schedule)
@@ -147,9 +149,8 @@ def task(f: Function, s: Schedule, addresses: list[Value], scratch: Value, block
                 tile = _dot_tile(f, vectors, a.at(row, 0), b.at(0, column), height, width, depth)
                 _store(f, vectors, sums.at(row, column), tile, start)
     if s.epilogue:
-        pointwise.apply(
-            f, s.epilogue.bind(addresses[3:]).after(sums).at(0, left), c.at(0, left), s.m, right - left
-        )
+        finish = s.epilogue.bind(addresses[3:]).after(sums).at(0, left)
+        pointwise.apply_to_triangle(f, finish, c.at(0, left), s.m, right - left, s.triangle, 0 - left)
 
 
 def _dot_tile(

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from ..codegen.builder import Function
 from ..codegen.kernel import CACHE_LINE
-from ..codegen.values import Index, Size, Value, ceil_div, choose, equal, minimum, select
+from ..codegen.values import BOOL, Index, Size, Value, ceil_div, choose, equal, minimum, select
 from ..codegen.vectors import Vectors, join, resize
 from ..core.dtypes import DType
 
@@ -135,7 +135,13 @@ def pack(f: Function, vectors: Vectors, source: Matrix, target: Matrix, rows: In
 
 
 def _pack_transposing(
-    f: Function, vectors: Vectors, source: Matrix, target: Matrix, rows: Index, columns: Index
+    f: Function,
+    vectors: Vectors,
+    source: Matrix,
+    target: Matrix,
+    rows: Index,
+    columns: Index,
+    exact: bool = False,
 ) -> None:
     width, granule = vectors.width, vectors.granule
     # A strip is done in one pass, so that each of its cache lines is written once.
@@ -149,7 +155,26 @@ def _pack_transposing(
                     for i, vector in enumerate(
                         load_transposing(vectors, source.at(row, column), depth, count)
                     ):
-                        target.element(row + i, column).store(vector)
+                        vectors.store(target.element(row + i, column), vector, count if exact else width)
+
+
+def unpack(
+    f: Function, vectors: Vectors, source: Matrix, target: Matrix, rows: Index, columns: Index
+) -> None:
+    """Copies contiguous rows into any matrix, and touches nothing outside it."""
+    done = f.variable(0)
+    for _ in f.when(
+        ~f.value(target.by_rows, BOOL) & target.T.by_rows
+        if isinstance(target.column_stride, Value)
+        else not target.by_rows and target.T.by_rows
+    ):
+        whole = columns if isinstance(columns, int) else columns - columns % vectors.granule
+        across = vectors.narrowed(max(rows, vectors.granule)) if isinstance(rows, int) else vectors
+        _pack_transposing(f, across, source.T, target.T.known_by_rows(), whole, rows, exact=True)
+        done.set(whole)
+    rest = 0 if target.by_rows is True else done.get()
+    for _ in f.when(rest < columns):
+        write(f, vectors, source.at(0, rest), target.at(0, rest), rows, columns - rest, 0)
 
 
 def write(

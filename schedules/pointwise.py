@@ -8,7 +8,7 @@ from typing import NamedTuple
 from ..codegen.builder import Function
 from ..codegen.formulas import Formula
 from ..codegen.kernel import CACHE_LINE, Frame, Kernel, Launch
-from ..codegen.values import Index, Value, ceil_div, minimum
+from ..codegen.values import Index, Size, Value, ceil_div, maximum, minimum
 from ..codegen.vectors import Vectors
 from ..core.cpus import CPU
 from .matrix import Matrix, load_row, spans
@@ -17,6 +17,7 @@ from .problem import Operand, Pointwise, count
 from .worklist import Blocks, Worklist, batch_arguments
 
 TASK_ELEMENTS = 4096
+UNROLLED_ROWS = 32
 
 
 class Expression(NamedTuple):
@@ -67,6 +68,38 @@ def apply(f: Function, expression: Expression, target: Matrix, rows: Index, colu
             vectors.store(target.element(row, column), vector, filled)
 
 
+def apply_to_triangle(
+    f: Function,
+    expression: Expression,
+    target: Matrix,
+    rows: Index,
+    columns: Index,
+    triangle: int,
+    diagonal: Index,
+) -> None:
+    """Or to all of it, if `triangle` is 0. The first row meets the diagonal in column `diagonal`."""
+    if not triangle:
+        apply(f, expression, target, rows, columns)
+        return
+    known = (
+        isinstance(rows, int)
+        and isinstance(columns, int)
+        and isinstance(diagonal, int)
+        and rows <= UNROLLED_ROWS
+    )
+    for row in range(int(rows)) if known else f.range(rows):
+        first, last = triangle_span(triangle, row + diagonal, columns)
+        for _ in f.when(first < last):
+            apply(f, expression.at(row, first), target.at(row, first), 1, last - first)
+
+
+def triangle_span(triangle: int, diagonal: Size, columns: Size) -> tuple[Size, Size]:
+    """Where a row that meets the diagonal in this column starts and ends."""
+    return maximum(diagonal, 0) if triangle < 0 else 0, minimum(
+        diagonal + 1, columns
+    ) if triangle > 0 else columns
+
+
 class Cut(NamedTuple):
     """A matrix as tasks of about equal size."""
 
@@ -97,6 +130,7 @@ class Schedule(NamedTuple):
     cut: Cut
     fused: Fused
     target: Layout
+    triangle: int
 
 
 def cycles(formula: Formula, elements: int, cpu: CPU) -> float:
@@ -112,7 +146,9 @@ def launch(problem: Pointwise, cpu: CPU, threads: int) -> Launch:
         rows, columns, min(columns, math.isqrt(TASK_ELEMENTS) if transposes else TASK_ELEMENTS), fixed=fixed
     )
     schedule, arguments = separate(
-        Schedule(cut, Fused.of(problem.formula, sources, fixed), Layout.by_kind(target, fixed))
+        Schedule(
+            cut, Fused.of(problem.formula, sources, fixed), Layout.by_kind(target, fixed), problem.triangle
+        )
     )
     items, order = count(problem.axes), tuple(range(len(problem.operands)))
     cost = cycles(problem.formula, items * rows * columns, cpu) + items * rows * 4
@@ -142,4 +178,6 @@ class Mapping(Kernel):
 def _task(f: Function, s: Schedule, addresses: list[Value], down: Index, across: Index) -> None:
     row, column, rows, columns = s.cut.block(down, across)
     target = Matrix(addresses[-1], *s.target).at(row, column)
-    apply(f, s.fused.bind(addresses[:-1]).at(row, column), target, rows, columns)
+    apply_to_triangle(
+        f, s.fused.bind(addresses[:-1]).at(row, column), target, rows, columns, s.triangle, row - column
+    )

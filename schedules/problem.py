@@ -92,6 +92,7 @@ class Product:
     scaling: Scaling | None = None  # B is a constant that is also to be had as int4
     short: bool = False  # B is a constant with no element past `SHORT_WEIGHT`
     in_place: bool = False  # the epilogue reads C
+    triangle: int = 0  # if 1 or -1, only the lower or the upper one of C is touched, by the epilogue
     swapped: bool = False  # A and B are the node's second and first operands
 
     @property
@@ -106,7 +107,7 @@ class Product:
     @property
     def gathers(self) -> bool:
         """Whether the sums cannot be kept in C."""
-        return self.in_place or self.dtype != self.c.dtype
+        return self.in_place or bool(self.triangle) or self.dtype != self.c.dtype
 
     @property
     def order(self) -> tuple[int, ...]:
@@ -153,6 +154,8 @@ class Product:
             extras=tuple(extra.T for extra in self.extras),
             axes=tuple(Axis(extent, (b, a, *rest)) for extent, (a, b, *rest) in self.axes),
             fixed=self.fixed._replace(m=self.fixed.n, n=self.fixed.m),
+            short=False,
+            triangle=-self.triangle,
             swapped=not self.swapped,
         )
 
@@ -170,11 +173,19 @@ class Product:
         *outer, (extent, (a_step, b_step, *steps)) = self.axes
         pairs = list(zip((self.a, self.c, *self.extras), (a_step, *steps), strict=True))
         follows = self.m == 1 or all(step == self.m * operand.row_stride for operand, step in pairs)
-        if extent < 2 or b_step or not follows or not self.m:
+        if extent < 2 or b_step or not follows or not self.m or self.triangle:
             return self
         a, c, *extras = (operand._replace(row_stride=step // self.m) for operand, step in pairs)
         fixed, axes = self.fixed._replace(m=self.fixed.m and self.fixed.batch), merged(outer, len(pairs) + 1)
         return replace(self, m=self.m * extent, a=a, c=c, extras=tuple(extras), axes=axes, fixed=fixed)
+
+
+class Structure(NamedTuple):
+    """Which triangle of C a product writes, as for `Product`; or, if it `solves`, which of A it reads."""
+
+    triangle: int = 0
+    solves: bool = False
+    unit: bool = False
 
 
 class Kind(NamedTuple):
@@ -187,6 +198,7 @@ class Kind(NamedTuple):
     packed: Format | None
     epilogue: Formula | None
     scalars: tuple[bool, ...]  # which of its extras are one number
+    structure: Structure = Structure()
 
 
 @dataclass(frozen=True)
@@ -235,6 +247,46 @@ class Pointwise:
     operands: tuple[Operand, ...]
     axes: tuple[Axis, ...]
     exact: bool = False  # all but the batch is to be built in
+    triangle: int = 0
+
+
+@dataclass(frozen=True)
+class Solve:
+    """A X = alpha B, where A is n by n. Unless it is `scaled`, alpha is 1; if so, alpha follows X."""
+
+    n: int
+    columns: int
+    a: Operand
+    b: Operand
+    x: Operand
+    axes: tuple[Axis, ...]
+    triangle: int  # of A: 1 for the lower, and -1 for the upper
+    unit: bool
+    scaled: bool
+    exact: bool
+
+    @property
+    def dtype(self) -> DType:
+        return self.x.dtype
+
+
+@dataclass(frozen=True)
+class Routine:
+    """A BLAS routine. A library is given its operands, and generated code the `work` that it comes to."""
+
+    op: str
+    dtype: DType
+    sizes: tuple[int, int, int]  # the result's rows and columns, and the length of any sum
+    triangle: int  # that is written, or for a solve read
+    unit: bool
+    right: bool
+    operands: tuple[Operand, ...] = ()
+    axes: tuple[Axis, ...] = ()
+    work: Product | Pointwise | Solve | None = None
+
+    @property
+    def batch(self) -> int:
+        return count(self.axes)
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from ..codegen.vectors import Vectors
 from ..core.cpus import CPU
 from .matrix import Matrix, load_row, load_transposing, store_row
 from .numbers import Layout
-from .pointwise import Fused
+from .pointwise import Fused, triangle_span
 from .problem import Product
 from .sharing import cycles
 from .tile import multiply_step, pieces, zeros
@@ -52,7 +52,7 @@ def launch(product: Product, cpu: CPU, threads: int) -> Launch:
     a, b, c = (Layout.of(operand, fixed=True) for operand in (product.a, product.b, product.c))
     extras = [extra._replace(fixed=True) for extra in product.extras]
     epilogue = product.epilogue and Fused.of(product.epilogue, extras, fixed=True)
-    kernel = Small(product.m, product.n, product.k, a, b, c, epilogue)
+    kernel = Small(product.m, product.n, product.k, a, b, c, epilogue, product.triangle)
     return Launch(kernel, product.order, batch_arguments(product.axes), product.batch, cycles(product, cpu))
 
 
@@ -65,6 +65,7 @@ class Small(Kernel):
     b: Layout
     c: Layout
     epilogue: Fused | None
+    triangle: int
 
     def summary(self) -> str:
         return f"unrolled for {self.m}x{self.n}x{self.k}"
@@ -86,10 +87,15 @@ class Small(Kernel):
             tile = zeros(f, vectors, 1, len(columns))
             for step, b_row in enumerate(b_rows):
                 tile = multiply_step(vectors, tile, partial(a.at(row, step).broadcast, vectors), b_row)
+            first, last = triangle_span(self.triangle, row, self.n)
             for (start, count), vector in zip(columns, tile[0], strict=True):
+                if (kept := min(start + count, last) - (left := max(start, first))) <= 0:
+                    continue
+                narrow = vectors.narrowed(kept) if self.triangle else vectors
+                vector = vectors.pick(vector, range(left - start, left - start + narrow.width))
                 if self.epilogue:
-                    vector = self.epilogue.bind(addresses[3:]).at(row, start).compute(vectors, count, vector)
-                store_row(vectors._replace(dtype=c.dtype), c.at(row, start), vector, count)
+                    vector = self.epilogue.bind(addresses[3:]).at(row, left).compute(narrow, kept, vector)
+                store_row(narrow._replace(dtype=c.dtype), c.at(row, left), vector, kept)
 
     def _load(self, vectors: Vectors, b: Matrix, columns: int) -> list[Value]:
         if b.by_rows or not b.T.by_rows:

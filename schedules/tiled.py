@@ -88,6 +88,7 @@ class Schedule(NamedTuple):
     scratch: Scratch
     prefetching: Prefetching
     epilogue: Fused | None
+    triangle: int  # its sums wait in scratch until the task ends
     prepacked: Format | None  # B is in strips already. Packing it again expands them
 
 
@@ -132,7 +133,9 @@ class Task:
         self.epilogue = s.epilogue and s.epilogue.bind(addresses[3:])
         # A short epilogue runs on the tile in registers. A long one runs on each row of tiles while that is
         # in L1, so that its code is not repeated for every vector of every shape of tile.
-        whole_tiles = self.c.by_rows is True and not self.ragged and s.prefetching.b_ahead is None
+        whole_tiles = (
+            self.c.by_rows is True and not self.ragged and s.prefetching.b_ahead is None and not s.triangle
+        )
         self.in_registers = bool(
             self.epilogue and whole_tiles and self.epilogue.formula.cycles <= SHORT_EPILOGUE
         )
@@ -153,6 +156,11 @@ class Task:
                     for _ in f.when(s.panel_tiles is None or equal((panel[0] > row_tiles[0]) & only, 0)):
                         self._pack_b(start, depth, *group)
                     self._tiles(a, corner, panel, group, start, depth)
+        if self.epilogue and s.triangle:
+            (top, left), c = corner, self.c.at(*corner)
+            sums = self.epilogue.at(top, left).after(self._sums(corner, top, strips).at(top, left))
+            rows = position(s.rows, row_tiles[1]) - top
+            pointwise.apply_to_triangle(f, sums, c, rows, self._columns(strips), s.triangle, top - left)
 
     def _columns(self, strips: Span) -> Index:
         return minimum(position(self.s.columns, strips[1]), self.s.n) - position(self.s.columns, strips[0])
@@ -163,14 +171,19 @@ class Task:
         for tile, row, height in each_tile(f, s.rows, *panel):
             sums = self._sums(corner, row, group)
             for strip, column, size in each_tile(f, s.columns, *group):
-                width = self._width(column, size)
-                self._prefetch(self.c.at(row, column), height, size)
-                streams = self._next_block(start, column, size, tile - panel[0], panel, group, depth, last)
-                segments = self._segments(start, depth, column, strip - group[0], size, width)
-                totals = self._multiply(a.at(row, 0), segments, height, size, streams)
-                width = width if s.scratch.c_panel is None else size
-                self._store(totals, sums, row, column, size, width, start, last)
-            for _ in f.when(False if self.in_registers else last):
+                for _ in f.when(
+                    column < row + height if s.triangle > 0 else not s.triangle or row < column + size
+                ):
+                    width = self._width(column, size)
+                    self._prefetch(self.c.at(row, column), height, size)
+                    streams = self._next_block(
+                        start, column, size, tile - panel[0], panel, group, depth, last
+                    )
+                    segments = self._segments(start, depth, column, strip - group[0], size, width)
+                    totals = self._multiply(a.at(row, 0), segments, height, size, streams)
+                    width = width if s.scratch.c_panel is None else size
+                    self._store(totals, sums, row, column, size, width, start, last)
+            for _ in f.when(False if self.in_registers or s.triangle else last):
                 self._finish_rows(sums, row, f.value(height), group)
 
     def _sums(self, corner: Span, row: Index, group: Span) -> Matrix:
@@ -178,7 +191,7 @@ class Task:
         s = self.s
         if s.scratch.c_panel is None:
             return self.c
-        single = s.k <= s.kc
+        single = not s.triangle and s.k <= s.kc
         top, left = select(single, row, corner[0]), select(single, position(s.columns, group[0]), corner[1])
         return Matrix.dense(self.scratch + s.scratch.c_panel, self.dtype, s.scratch.c_stride).at(
             0 - top, 0 - left

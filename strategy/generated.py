@@ -6,9 +6,11 @@ from typing import Any
 from ..codegen.kernel import Launch
 from ..core.cpus import CPU
 from ..core.target import Target
-from ..schedules import blocking, chain, gather, lines, pointwise, rows, small
+from ..graph import blas
+from ..schedules import blocking, chain, gather, lanes, lines, pointwise, rows, small, solve
 from ..schedules.attention import single, strips
 from ..schedules.groups import drawing, filling
+from ..schedules.problem import Product, Routine, Solve
 from .row import GENERAL, GROUP_OPS, SPECIALISED, Row
 
 
@@ -30,12 +32,42 @@ def _row(
     )
 
 
-ROWS = (
+_PRODUCTS = (
+    _row("batch_matmul.llvm.lanes", SPECIALISED, lanes.launch, lanes.rejects),
     _row("batch_matmul.llvm.packed", SPECIALISED, blocking.prepacked, blocking.rejects_prepacked),
     _row("batch_matmul.llvm.rows", SPECIALISED, rows.launch, rows.rejects),
     _row("batch_matmul.llvm.small", SPECIALISED, small.launch, small.rejects),
     _row("batch_matmul.llvm.direct", SPECIALISED, blocking.direct, blocking.rejects_direct),
     _row("batch_matmul.llvm.blocked", GENERAL, blocking.blocked),
+)
+
+
+def _routine_row(op: str) -> Row:
+    """A BLAS routine comes to a product, a solve or a formula, which runs as it would by itself."""
+    solving, mapping = _row(op, GENERAL, solve.launch), _row(op, GENERAL, pointwise.launch)
+
+    def inner(routine: Routine, target: Target) -> Row:
+        if isinstance(routine.work, Product):
+            return next(row for row in _PRODUCTS if row.rejects(routine.work, target) is None)
+        return solving if isinstance(routine.work, Solve) else mapping
+
+    def runs(routine: Routine, target: Target, threads: int) -> Launch:
+        launch = inner(routine, target).runs
+        assert callable(launch)
+        return launch(routine.work, target, threads)
+
+    return Row(
+        f"{op}.llvm",
+        GENERAL,
+        lambda *_: None,
+        lambda routine, target: inner(routine, target).summary(routine.work, target),
+        runs,
+    )
+
+
+ROWS = (
+    *_PRODUCTS,
+    *map(_routine_row, sorted(blas.OPS)),
     *(_row(f"{op}.llvm", GENERAL, drawing.launch) for op in GROUP_OPS),
     _row("roster.llvm", GENERAL, filling.launch),
     _row("attention.llvm.single", SPECIALISED, single.launch, single.rejects),

@@ -18,6 +18,8 @@ def ranked(table: tuple[Row, ...], target: Target) -> dict[str, list[Row]]:
     for row in sorted(table, key=lambda row: (-row.priority, (*libs, row.provider).index(row.provider))):
         if row.kind == target.kind:
             rows.setdefault(row.op, []).append(row)
+    if not rows:
+        raise SelectionError(f"this release has no implementations for {target.kind}. Use the llvm target")
     return rows
 
 

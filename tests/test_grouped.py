@@ -1,7 +1,9 @@
 """Products of different sizes in one call, and segments."""
 
+import gc
 import itertools
 import threading
+import weakref
 
 import numpy as np
 import pytest
@@ -256,6 +258,9 @@ X = np.ones((3, 3), "f4")
         ({"epilogue": lambda y: y + np.ones(5)}, "does not broadcast"),
         ({"epilogue": sg.add, "extras": [X[0], X[0, :2]]}, r"problem 1: an extra of \[2\]"),
         ({"extras": [X, X]}, "for an epilogue"),
+        ({"alpha": [1, X]}, "numbers"),
+        ({"target": "cuda"}, "no implementations"),
+        ({"out": [X.astype(">f4")] * 2}, "share memory"),
         ({"a_zero_point": 1}, "int8 and uint8"),
         ({"b": [sg.pack(X)] * 2, "transpose_b": True}, "cannot be transposed"),
     ],
@@ -265,6 +270,25 @@ def test_bad_arguments_are_refused_before_anything_is_written(options, message):
     with pytest.raises(sg.Error, match=message):
         sg.grouped_matmul(**{"a": [X, X], "b": [X, X], "out": out} | options)
     assert (np.array(out) == 7).all()
+
+
+def test_one_problems_fraction_leaves_the_others_exact():
+    a, b = [np.array([[2**60 + 1]])] * 2, [np.array([[1]])] * 2
+    assert sg.grouped_matmul(a, b, alpha=[2, 0.5])[0].item() == 2**61 + 2
+
+
+def test_explaining_runs_and_allocates_nothing(monkeypatch):
+    monkeypatch.setattr(machine, "LoadedCode", None)
+    huge = np.broadcast_to(np.uint8(1), (2**22, 8))
+    assert sg.explain(sg.grouped_matmul, [huge], [huge.T], a_zero_point=1, b_zero_point=1).nodes
+
+
+def test_a_dropped_epilogue_takes_its_traces_with_it():
+    epilogue = sg.jit(lambda y: y + X)
+    sg.grouped_matmul([X], [X], epilogue=epilogue)
+    gone, epilogue = weakref.ref(epilogue), None
+    gc.collect()
+    assert gone() is None
 
 
 def test_many_threads_at_once():

@@ -411,3 +411,20 @@ def test_weights_packed_here_serve_other_instruction_sets(shaped_for):
     for x, grouped in zip(xs, sg.grouped_matmul(xs, [weights] * 2, target=shaped_for), strict=True):
         np.testing.assert_array_equal(sg.matmul(x, weights, target=shaped_for), expected(x, weights, "f4"))
         np.testing.assert_array_equal(grouped, expected(x, weights, "f4"))
+
+
+def test_short_weights_do_not_vouch_for_the_other_operand():
+    for m, n, k in ((64, 1, 4), (64, 32, 16)):
+        x, w = np.full((m, k), 127, "i1"), np.full((k, n), 64, "i1")
+        assert (sg.jit(lambda a: sg.matmul(a, w, out_dtype="i4").mT)(x) == 127 * 64 * k).all()
+
+
+def test_long_sums_with_zero_points_do_not_wrap():
+    a, b = np.full((1, 70000), 255, "u1"), np.full((70000, 1), 127, "i1")
+    for dtype in ("int64", "float32", "int8"):
+        options, wanted = (
+            {"a_zero_point": 1, "b_zero_point": -128, "out_dtype": dtype},
+            expected(a - 1, b + 128.0, dtype),
+        )
+        np.testing.assert_array_equal(sg.grouped_matmul([a], [b], **options)[0], wanted)
+        np.testing.assert_array_equal(sg.jit(lambda x: sg.grouped_matmul([x], [b], **options))(a)[0], wanted)

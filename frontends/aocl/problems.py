@@ -182,10 +182,11 @@ def mismatches(problem: Problem, before: Array, alpha: float, beta: float, exact
             given = [next(operands) for _ in range(op.operands)]
             slack, x = op.gain(*given) * (slack + 8 * eps * abs(x)), op.exact(x, *given)
             slack += 8 * eps * abs(x) + 1e-30
-    dtype = problem.c.dtype
+    dtype, found = problem.c.dtype, problem.c.astype(FLOAT64)
     if dtype.kind in "iu":
         x, slack = np.clip(x, *limits(dtype)), slack + 0.5
     else:
         info = ml_dtypes.finfo(dtype)  # type: ignore[no-untyped-call]
+        x, found = (np.clip(y, float(info.min), float(info.max)) for y in (x, found))  # past that is infinite
         slack += (abs(x) + slack) * float(info.eps) / 2 + float(info.smallest_subnormal)
-    return int(np.count_nonzero(~(abs(problem.c.astype(FLOAT64) - x) <= slack)))
+    return int(np.count_nonzero(~(abs(found - x) <= slack)))

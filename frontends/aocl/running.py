@@ -39,8 +39,12 @@ def refuse_what_cannot_fit(blocks: Sequence[Block], checks: bool) -> None:
         limit = min(limit, int(Path("/sys/fs/cgroup/memory.max").read_text()))
     for block in blocks:
         for types in block.types:
-            sizes = [(row.copies, *problems.footprint(row, types, checks)) for row in block.rows]
-            needed = sum(copies * held for copies, held, _ in sizes) + max(passing for *_, passing in sizes)
+            sizes = [
+                (row.copies, *problems.footprint(row, types, checks)) for row in block.rows if row.copies
+            ]
+            needed = sum(copies * held for copies, held, _ in sizes) + max(
+                (passing for *_, passing in sizes), default=0
+            )
             if needed > limit:
                 raise OutOfMemoryError(
                     f"line {block.line}: the {types.name} problems need about {needed / 2**30:,.1f} GiB, "

@@ -1,12 +1,12 @@
 """Converters for products, norms and the ops of vision transformers."""
 
-import string
 from typing import Any
 
 import numpy as np
 import onnx
 
-from ...graph import indexing, layout, lines, pointwise, products
+from ...graph import layout, lines, pointwise, products
+from ...graph.einsum import einsum
 from ...graph.value import Value
 from .node import Node, converts
 
@@ -99,57 +99,5 @@ def resize(node: Node) -> Value:
 
 
 @converts("Einsum")
-def einsum(node: Node) -> Value:
-    """Sums and products of operands in turn."""
-    left, arrow, right = node.get("equation").replace(" ", "").partition("->")
-    spare = "".join(letter for letter in string.ascii_letters if letter not in left)
-    texts = list(zip(left.split(","), node.inputs, strict=True))
-    terms = [(text.replace("...", spare[len(spare) - x.ndim + len(text) - 3 :]), x) for text, x in texts]
-    used = "".join(labels for labels, _ in terms)
-    dots = "".join(letter for letter in spare if letter in used)
-    wanted = (
-        right.replace("...", dots)
-        if arrow
-        else dots + "".join(sorted(c for c in left if c.isalpha() and left.count(c) == 1))
-    )
-    terms = [_diagonals(*term) for term in terms]
-    labels, x = terms[0]
-    for position, (others, y) in enumerate(terms[1:], 2):
-        later = wanted + "".join(rest for rest, _ in terms[position:])
-        # An index is summed in the product only if neither side broadcasts along it.
-        shared = "".join(
-            c for c in labels if c in others and 1 not in (x.shape[labels.index(c)], y.shape[others.index(c)])
-        )
-        (labels, x), (others, y) = _summed(labels, x, later + shared), _summed(others, y, later + shared)
-        batch, inner = (
-            "".join(c for c in labels if c in others and (c in later) == kept) for kept in (True, False)
-        )
-        rows, columns = ("".join(c for c in own if c not in batch + inner) for own in (labels, others))
-        product = _grouped(labels, x, batch, rows, inner) @ _grouped(others, y, batch, inner, columns)
-        sizes = [x.shape[labels.index(c)] for c in rows] + [y.shape[others.index(c)] for c in columns]
-        labels, x = batch + rows + columns, product.reshape(*product.shape[:-2], *sizes)
-    labels, x = _summed(labels, x, wanted)
-    return x.transpose([labels.index(c) for c in wanted]).astype(node[0].dtype)
-
-
-def _diagonals(labels: str, x: Value) -> tuple[str, Value]:
-    for label in dict.fromkeys(labels):
-        if (count := labels.count(label)) > 1:
-            x = x.transpose(sorted(range(x.ndim), key=lambda axis: labels[axis] != label))
-            for size in x.shape[1:count]:
-                x.graph.same(x.shape[0], size, f"index {label}", "its sizes must be equal")
-            x = indexing.gather(x, [x.graph.range(0, x.shape[0], 1)] * count, 0)
-            labels = label + labels.replace(label, "")
-    return labels, x
-
-
-def _summed(labels: str, x: Value, kept: str) -> tuple[str, Value]:
-    axes = [axis for axis, label in enumerate(labels) if label not in kept]
-    return "".join(label for label in labels if label in kept), x.sum(axes) if axes else x
-
-
-def _grouped(labels: str, x: Value, batch: str, rows: str, columns: str) -> Value:
-    sizes = [
-        layout.element_count([x.shape[labels.index(c)] for c in group]) for group in (*batch, rows, columns)
-    ]
-    return x.transpose([labels.index(c) for c in batch + rows + columns]).reshape(sizes)
+def contraction(node: Node) -> Value:
+    return einsum(node.get("equation"), *node.inputs)

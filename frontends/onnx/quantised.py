@@ -10,11 +10,14 @@ from ..weights import pack_int4
 from .node import Node, converts, dtype_of
 
 
-def _table(node: Node, index: int, x: Value) -> Value | None:
-    """A scale or a zero point, spread so that it broadcasts to x."""
-    table = node.optional(index)
-    if table is None or all(size == 1 for size in table.shape):
-        return table if table is None else table.reshape(())
+def _zero_point(node: Node, x: Value) -> Value | None:
+    return None if node.optional(2) is None else _spread(node, node[2], x)
+
+
+def _spread(node: Node, table: Value, x: Value) -> Value:
+    """A scale or a zero point, so that it broadcasts to x."""
+    if all(size == 1 for size in table.shape):
+        return table.reshape(())
     axis, block = layout.as_axis(node.get("axis", 1), x.ndim, "the axis"), node.get("block_size", 0)
     if not block:
         return table.reshape(-1, *[1] * (x.ndim - 1 - axis))
@@ -35,9 +38,8 @@ def _quantised(x: Value, scale: Value, zero: Value) -> Value:
 
 @converts("QuantizeLinear")
 def quantize(node: Node) -> Value:
-    x, zero = node[0], _table(node, 2, node[0])
-    scale, code = _table(node, 1, x), node.get("output_dtype", 0)
-    assert scale is not None
+    x, zero = node[0], _zero_point(node, node[0])
+    scale, code = _spread(node, node[1], x), node.get("output_dtype", 0)
     zero = node.graph.constant(np.zeros((), dtype_of(code) if code else UINT8)) if zero is None else zero
     node.require(widened(zero.dtype).kind in "iu", f"quantising to {zero.dtype}")
     precision = dtype_of(node.get("precision")) if node.get("precision") else scale.dtype
@@ -57,7 +59,7 @@ def dequantize(node: Node) -> Value:
     ):
         q, scales, zeros = (None if value is None else value.attributes["load"]() for value in given)
         return node.graph.constant(pack_int4(q, scales, zeros, group_size=node.get("block_size")))
-    scale, zero = _table(node, 1, x), _table(node, 2, x)
+    scale, zero = _spread(node, node[1], x), _zero_point(node, x)
     centred = x if zero is None else x.astype(INT32) - zero.astype(INT32)
     return (centred.astype(FLOAT32) * scale).astype(dtype)
 
@@ -77,7 +79,9 @@ def quantize_dynamically(node: Node) -> list[Value]:
 
 
 def _by_rows(table: Value | None) -> Value | None:
-    return table[:, None] if table is not None and table.ndim == 1 else table
+    if table is None or table.ndim != 1:
+        return table
+    return table.reshape(()) if table.shape == (1,) else table[:, None]
 
 
 def _product(a: Value, a_zero: Value | None, b: Value, b_zero: Value | None) -> Value:

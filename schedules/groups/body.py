@@ -10,16 +10,17 @@ from ...codegen.builder import Function
 from ...codegen.dot import Dot, dot_for
 from ...codegen.formulas import Formula
 from ...codegen.kernel import CACHE_LINE, Subroutine
-from ...codegen.roster import A, B, C, Entry, Field
+from ...codegen.roster import EXTRAS, A, B, C, Entry, Field
 from ...codegen.values import I64, PTR, Index, Value, ceil_div, choose, equal, maximum, minimum, select
 from ...codegen.vectors import Vectors
 from ...core.cpus import CPU
 from ...core.dtypes import DType
 from ...core.packing import Format
-from .. import blocking, dots, shapes, tiled
-from ..matrix import Matrix, either, pack, padded_row, write
+from .. import blocking, dots, pointwise, shapes, solve, tiled
+from ..matrix import Matrix, either, pack, padded_row
 from ..numbers import Layout
-from ..problem import Kind
+from ..pointwise import triangle_span
+from ..problem import Kind, Structure
 from ..tile import tile_count
 from ..worklist import Blocks
 from . import epilogue, overlapped
@@ -29,6 +30,7 @@ from .epilogue import matrix_of
 CHUNK_ROWS, CHUNK_ROW_BYTES = 480, 2048
 SUMS_BYTES = CHUNK_ROWS * padded_row(CHUNK_ROW_BYTES)
 A_BYTES = 2**21
+MOST_SOLVED = 2048  # rows, for which a solve fits in the same scratch
 TINY = 32  # a power of two; no such product is ever cut
 
 
@@ -90,9 +92,11 @@ def piece_of(entry: Entry, a: DType, b: DType, sums: DType) -> Piece:
 
 
 def fill_with_zeros(f: Function, c: Matrix, rows: Index, columns: Index) -> None:
-    vectors, zero = Vectors.widest(f.cpu, c.dtype), f.stack(16)
+    zero = f.stack(16)
     zero.store(f.value(0, I64.vector(2)))
-    write(f, vectors.narrowed(1), Matrix(zero, c.dtype, 0, 0), c, rows, columns, 0)
+    zeros = pointwise.Expression(Formula((c.dtype,)), (Matrix(zero, c.dtype, 0, 0),))
+    for by_rows in f.branch(c.by_rows):
+        pointwise.apply(f, zeros, c.known_by_rows() if by_rows else c, rows, columns)
 
 
 @dataclass(frozen=True)
@@ -101,6 +105,7 @@ class Body(Subroutine):
     b: DType
     sums: DType
     packed: Format | None
+    triangle: int
 
     PARAMETERS = (PTR, PTR, I64, I64, I64, I64, PTR)
 
@@ -112,14 +117,19 @@ class Body(Subroutine):
         whole, gathers = piece_of(entry, self.a, self.b, self.sums), entry(Field.EPILOGUE).compare("ne", 0)
         b = matrix_of(entry, B, self.b) if self.packed else whole.b
         # With a short sum, chunks are low enough to stay in a near cache.
-        height = select(gathers, minimum(whole.k // 48 * 48 + 48, CHUNK_ROWS), rows)
+        height = select(gathers, minimum(whole.k // 48 * 48 + 48, 96 if self.triangle else CHUNK_ROWS), rows)
         width = select(gathers, CHUNK_ROW_BYTES // size, columns)
         sums = Matrix.dense(
             scratch, self.sums, select(whole.n > 1, padded_row(minimum(columns, width) * size), size)
         )
-        for first_column in f.range(left, left + columns, width):
+        for start in f.range(left, left + columns, width):
             for first_row in f.range(top, top + rows, height):
-                m, n = minimum(height, top + rows - first_row), minimum(width, left + columns - first_column)
+                m, most = minimum(height, top + rows - first_row), minimum(width, left + columns - start)
+                skipped = triangle_span(self.triangle, first_row - start, most)[0]
+                n, first_column = (
+                    triangle_span(self.triangle, first_row + m - 1 - start, most)[1] - skipped,
+                    start + skipped,
+                )
                 c = whole.c.at(first_row, first_column)
                 c = Matrix(
                     choose(gathers, sums.address, c.address),
@@ -127,16 +137,40 @@ class Body(Subroutine):
                     *map(select, [gathers] * 2, sums[2:], c[2:]),
                 )
                 piece = whole._replace(a=whole.a.at(first_row, 0), b=b.at(0, first_column), c=c, m=m, n=n)
-                multiplier = Multiplier(f, self, scratch + SUMS_BYTES, Entry(following))
-                for empty in f.branch(equal(whole.k, 0)):
-                    if empty:
-                        fill_with_zeros(f, c, m, n)
-                    elif self.packed:
-                        multiplier.by_weights(piece, self.packed)
-                    else:
-                        multiplier.by_matrix(piece)
-                for _ in f.when(gathers):
-                    epilogue.call(f, entry, sums, first_row, first_column, m, n)
+                for _ in f.when(n > 0 if self.triangle else True):
+                    self._multiply(f, piece, scratch + SUMS_BYTES, Entry(following))
+                    for _ in f.when(gathers):
+                        epilogue.call(f, entry, sums, first_row, first_column, m, n)
+
+    def _multiply(self, f: Function, piece: Piece, scratch: Value, following: Entry) -> None:
+        multiplier = Multiplier(f, self, scratch, following)
+        for empty in f.branch(equal(piece.k, 0)):
+            if empty:
+                fill_with_zeros(f, piece.c, piece.m, piece.n)
+            elif self.packed:
+                multiplier.by_weights(piece, self.packed)
+            else:
+                multiplier.by_matrix(piece)
+
+
+@dataclass(frozen=True)
+class SolvingBody(Subroutine):
+    """Its only extra is alpha. A piece has all the rows, and no more of them than `MOST_SOLVED`."""
+
+    dtype: DType
+    structure: Structure
+
+    PARAMETERS = Body.PARAMETERS
+
+    def emit(self, f: Function) -> None:
+        row, _, _, left, rows, columns, scratch = f.parameters
+        p, vectors = piece_of(Entry(row), *[self.dtype] * 3), Vectors.widest(f.cpu, self.dtype)
+        p = p._replace(b=p.b.at(0, left), c=p.c.at(0, left))
+        (a, b, x), tiling = p.layouts, shapes.general(vectors, rows, columns, False, False, False)
+        flags = self.structure.triangle > 0, self.structure.unit, True
+        schedule = solve.Schedule(rows, columns, a, b, x, *flags, vectors.width, tiling, Blocks(1, 1))
+        solver = solve.Solver(f, schedule, [*p.addresses, Entry(row).operand(EXTRAS)[0]], scratch)
+        solver.in_strips(0, tile_count(tiling.columns))
 
 
 def _finish_if_tiny(f: Function, entry: Entry, dtype: DType, following: Entry) -> None:
@@ -214,7 +248,9 @@ def _dots(f: Function, p: Piece, scratch: Value) -> None:
     rows, columns = dots.tiling(Vectors.widest(f.cpu, c.dtype), p.m, p.n, False)
     pack_a = a.dtype != c.dtype or select(p.a.by_rows, 0, 1)
     layouts, stride = (a, b._replace(row_stride=b.dtype.itemsize), c), padded_row(kc * c.dtype.itemsize)
-    schedule = dots.Schedule(p.m, p.k, *layouts, rows, columns, kc, Blocks(1, 1), pack_a, stride, None, None)
+    schedule = dots.Schedule(
+        p.m, p.k, *layouts, rows, columns, kc, Blocks(1, 1), pack_a, stride, None, 0, None
+    )
     dots.task(f, schedule, p.addresses, scratch, 0)
 
 
@@ -246,6 +282,7 @@ def _schedule(
         scratch=tiled.Scratch(0, _b_bytes(vectors.cpu), padded_row(kc * c.dtype.itemsize + 4), None, 0),
         prefetching=tiled.Prefetching(0, True, None, not flat),
         epilogue=None,
+        triangle=0,
         prepacked=form,
     )
 
@@ -287,6 +324,9 @@ def _blocked(
     tiled.Task(f, s, scratch, p.addresses, 0).emit(0, 0)
 
 
-def code_for(kind: Kind) -> tuple[Body, epilogue.Epilogue | None]:
-    formula: Formula | None = kind.epilogue
-    return Body(kind.a, kind.b, kind.sums, kind.packed), formula and epilogue.Epilogue(formula, kind.scalars)
+def code_for(kind: Kind) -> tuple[Subroutine, Subroutine | None]:
+    """Its body and its epilogue."""
+    if kind.structure.solves:
+        return SolvingBody(kind.c, kind.structure), None
+    finish = kind.epilogue and epilogue.Epilogue(kind.epilogue, kind.scalars, kind.structure.triangle)
+    return Body(kind.a, kind.b, kind.sums, kind.packed, kind.structure.triangle), finish

@@ -32,12 +32,19 @@ def cycles(work: float, sums: DType, cpu: CPU) -> float:
 def launch(group: Group, cpu: CPU, threads: int) -> Launch:
     scratch = max(scratch_bytes(kind, cpu) for kind in group.kinds)
     return Launch(
-        Drawing(), (0,), (group.count, group.words, threads), threads * TASKS, group.cycles, scratch
+        Drawing(not any(kind.structure.solves for kind in group.kinds)),
+        (0,),
+        (group.count, group.words, threads),
+        threads * TASKS,
+        group.cycles,
+        scratch,
     )
 
 
 @dataclass(frozen=True)
 class Drawing(Kernel):
+    cuts_rows: bool
+
     def summary(self) -> str:
         return "one list of tiles for all sizes, drawn by cost"
 
@@ -64,7 +71,7 @@ class Drawing(Kernel):
                     run(0, 0, m, n)
                 elif case == 2:
                     work = end - start.get()
-                    cut = Cut.of(f, entry, work, share)
+                    cut = Cut.of(f, entry, work, share, self.cuts_rows)
                     first, last = (cut.unit(x - start.get(), work) for x in (low, high))
                     cut.each_piece(f, first, last, run)
             start.set(end)
@@ -95,7 +102,7 @@ class Cut(NamedTuple):
     width: Index
 
     @staticmethod
-    def of(f: Function, entry: Entry, work: Value, share: Value) -> "Cut":
+    def of(f: Function, entry: Entry, work: Value, share: Value, cuts_rows: bool) -> "Cut":
         m, n, _ = entry.sizes
         width = select(work < LEAST_CUT_WORK, n, max(32, general_width(f.cpu) * f.cpu.vector_bytes // 4))
         strips, shares = ceil_div(n, width), _real(work, f) / _real(share, f)
@@ -103,7 +110,7 @@ class Cut(NamedTuple):
         square = maths.intrinsic("sqrt", shares * 2.0 * _real(m, f) / _real(n, f))
         fine = shares * 2.0 ** (TASKS - 1) / _real(strips, f) + 0.5
         bands = minimum(maths.at_least(square, fine).cast("fptosi", I64), m // BAND_ROWS)
-        return Cut(m, n, select(work < LEAST_CUT_WORK, 1, maximum(bands, 1)), strips, width)
+        return Cut(m, n, select(not cuts_rows or work < LEAST_CUT_WORK, 1, maximum(bands, 1)), strips, width)
 
     def unit(self, offset: Value, work: Value) -> Index:
         """The one that starts nearest to this much of the product's work."""

@@ -27,6 +27,7 @@ def call(f: Function, entry: Entry, sums: Matrix, *piece: Index) -> None:
 class Epilogue(Subroutine):
     formula: Formula
     scalars: tuple[bool, ...]  # which extras are sure to be one number
+    triangle: int
 
     PARAMETERS = (PTR, PTR, I64, I64, I64, I64, I64)
 
@@ -41,4 +42,5 @@ class Epilogue(Subroutine):
         expression = Expression(self.formula, (Matrix.dense(sums, first, stride), *extras))
         c = matrix_of(entry, C, self.formula.dtype).at(top, left)
         for by_rows in f.branch(c.by_rows):
-            pointwise.apply(f, expression, c.known_by_rows() if by_rows else c, rows, columns)
+            target = c.known_by_rows() if by_rows else c
+            pointwise.apply_to_triangle(f, expression, target, rows, columns, self.triangle, top - left)

@@ -8,6 +8,7 @@ from ...codegen.conversions import lane_type
 from ...codegen.values import I32, I64, PTR, VOID, WORD, Index, Type, Value
 from ...core.cpus import CPU
 from ...core.dtypes import BFLOAT16, FLOAT16, FLOAT32, INT8, INT32, UINT8, DType
+from ...schedules.problem import Operand
 from .library import Binding
 
 LETTERS = {"float32": "s", "float64": "d", "complex64": "c", "complex128": "z"}
@@ -47,6 +48,14 @@ def rejects(routine: Routine, binding: Binding | None, narrow_types: bool) -> st
     if binding and not binding.is_exact(routine.name):
         return f"its {routine.name} is not exact on this CPU"
     return None
+
+
+def leading(operand: Operand, rows: int, columns: int) -> int | None:
+    """The leading dimension of a row-major matrix, if this is one."""
+    if not operand.by_rows:
+        return None
+    step, rest = divmod(operand.row_stride, operand.dtype.itemsize)
+    return columns if rows == 1 else step if not rest and step >= columns else None
 
 
 def largest(binding: Binding) -> int:

@@ -8,7 +8,7 @@ from typing import Any
 from ...core.errors import UnavailableError
 from ..row import GROUP_OPS, Row
 from ..row import LIBRARY as PRIORITY
-from . import calling, gemm, group
+from . import calling, gemm, group, routines
 from .library import Binding, Library
 
 # How builds spell their routines, and how wide their integers are sure to be.
@@ -19,6 +19,9 @@ _SPELLINGS = (
     ("scipy_cblas_{}", 32),
     ("cblas_{}", 32),
 )
+_OTHERS = [
+    letter + name for letter in calling.LETTERS.values() for name in ("gemv", "syrk", "trsm", "axpy", "copy")
+]
 _SYSTEM = (
     "libopenblas.so.0",
     "libblis.so.4",
@@ -44,6 +47,8 @@ def _bind(path: str, handle: ctypes.CDLL) -> Binding:
     for spelling, bits in _SPELLINGS:
         symbols = {f"{letter}gemm": spelling.format(f"{letter}gemm") for letter in calling.LETTERS.values()}
         if all(hasattr(handle, symbol) for symbol in symbols.values()):
+            others = {name: spelling.format(name) for name in _OTHERS}
+            symbols |= {name: symbol for name, symbol in others.items() if hasattr(handle, symbol)}
             return Binding(path, _title(path), symbols, bits, handle)
     raise UnavailableError(f"{path}: no cblas_sgemm, cblas_dgemm, cblas_cgemm and cblas_zgemm")
 
@@ -81,4 +86,5 @@ ROWS = (
         )
         for op in GROUP_OPS
     ),
+    *routines.rows(LIBRARY, lambda name: f"cblas_{name}" if name in _OTHERS else None),
 )

@@ -8,9 +8,10 @@ from ...codegen.kernel import Frame, Kernel, Launch
 from ...codegen.values import Index, Value, select
 from ...codegen.vectors import Vectors
 from ...core.cpus import CPU
+from ...core.dtypes import INT8, INT32, UINT8
 from ...schedules.matrix import Matrix, pack, padded_row, write
 from ...schedules.numbers import Layout, assemble, late, separate
-from ...schedules.problem import Operand, Product
+from ...schedules.problem import Product
 from ...schedules.sharing import cycles
 from ...schedules.worklist import Worklist, batch_arguments
 from . import calling
@@ -18,7 +19,17 @@ from .calling import NO_TRANSPOSE, TRANSPOSE, Routine
 from .library import Binding
 
 
+def _signs_in_order(product: Product) -> Product:
+    """The routine for bytes takes the unsigned operand first."""
+    return (
+        product.transposed()
+        if (product.a.dtype, product.b.dtype, product.dtype) == (INT8, UINT8, INT32)
+        else product
+    )
+
+
 def routine(product: Product) -> Routine:
+    product = _signs_in_order(product)
     return Routine.of(product.a.dtype, product.b.dtype, product.dtype)
 
 
@@ -57,15 +68,15 @@ def launch(
     product: Product, cpu: CPU, binding: Binding, batched: bool, thread_control: tuple[int, ...] = ()
 ) -> Launch:
     used = routine(product)
-    product = product.oriented() if used.a == used.b else product
+    product = product.oriented() if used.a == used.b else _signs_in_order(product)
     m, n, k = product.m, product.n, product.k
     arguments, scratch_bytes, whole_runs = [], 0, batched
     shapes = ((product.a, m, k), (product.b, k, n), (product.c, m, n))
     for position, (operand, rows, columns) in enumerate(shapes):
         is_result, dtype = position == 2, (used.a, used.b, used.sums)[position]
-        leading, transposed = _leading(operand, rows, columns), False
+        leading, transposed = calling.leading(operand, rows, columns), False
         if leading is None and not is_result:
-            leading, transposed = _leading(operand.T, columns, rows), True
+            leading, transposed = calling.leading(operand.T, columns, rows), True
         offset, staged = scratch_bytes, False
         if leading is None or leading > calling.largest(binding) or operand.dtype != dtype:
             leading, transposed, staged = padded_row(columns * dtype.itemsize) // dtype.itemsize, False, True
@@ -87,14 +98,6 @@ def launch(
     passed += batch_arguments(product.axes)
     cost = cycles(product, cpu)
     return Launch(Gemm(call), product.order, passed, product.batch, cost, scratch_bytes, calls_library=True)
-
-
-def _leading(operand: Operand, rows: int, columns: int) -> int | None:
-    """The leading dimension of a row-major matrix, if this is one."""
-    if not operand.by_rows:
-        return None
-    leading, rest = divmod(operand.row_stride, operand.dtype.itemsize)
-    return columns if rows == 1 else leading if not rest and leading >= columns else None
 
 
 @dataclass(frozen=True)

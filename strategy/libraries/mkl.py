@@ -19,14 +19,28 @@ from ...core.target import Target
 from ...schedules.problem import Product
 from ..row import GROUP_OPS, Row
 from ..row import LIBRARY as PRIORITY
-from . import calling, gemm, group
+from . import calling, gemm, group, routines
 from .library import Binding, Library
 
+_OTHERS = {
+    **{name: f"{name}_batch_strided" for name in ("gemv", "syrk", "trsm", "dgmm", "axpy", "copy")},
+    "axpby": "axpby",
+    "gemmt": "gemmtr",
+}
+_OPTIONAL = {
+    "ssyrk_single": "cblas_ssyrk_64",
+    **{name: f"cblas_{name}_64" for name in calling.NARROW.values()},
+    **{
+        letter + name: f"cblas_{letter}{spelled}_64"
+        for letter in calling.LETTERS.values()
+        for name, spelled in _OTHERS.items()
+    },
+}
 # The plain names take whichever integers the user's MKL_INTERFACE_LAYER says. These always take 64 bits.
 SYMBOLS = {
     **{f"{letter}gemm": f"cblas_{letter}gemm_batch_strided_64" for letter in calling.LETTERS.values()},
     **{f"{letter}gemm_group": f"cblas_{letter}gemm_batch_64" for letter in calling.LETTERS.values()},
-    **{name: f"cblas_{name}_64" for name in calling.NARROW.values()},
+    **_OPTIONAL,
     "get_threads": "MKL_Get_Max_Threads",
     "set_threads": "MKL_Set_Num_Threads_Local",
     "version": "MKL_Get_Version_String",
@@ -52,7 +66,10 @@ def _places() -> Iterator[str]:
 
 def _bind(path: str, handle: ctypes.CDLL) -> Binding:
     symbols = {name: symbol for name, symbol in SYMBOLS.items() if hasattr(handle, symbol)}
-    if missing := [SYMBOLS[name] for name in SYMBOLS if name not in (*symbols, *calling.NARROW.values())]:
+    for name in (f"{letter}gemmt" for letter in calling.LETTERS.values()):  # its name before 2025
+        if name not in symbols and hasattr(handle, f"cblas_{name}_64"):
+            symbols[name] = f"cblas_{name}_64"
+    if missing := [SYMBOLS[name] for name in SYMBOLS if name not in (*symbols, *_OPTIONAL)]:
         raise UnavailableError(f"{path}: no {missing[0]}, so it is too old or is not MKL")
     text = ctypes.create_string_buffer(256)
     handle[SYMBOLS["version"]](text, len(text) - 1)
@@ -130,4 +147,5 @@ ROWS = (
         )
         for op in GROUP_OPS
     ),
+    *routines.rows(LIBRARY, SYMBOLS.get, _elsewhere, _thread_control),
 )

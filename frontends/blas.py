@@ -1,0 +1,196 @@
+"""The batched BLAS routines of the oneMKL specification, with NumPy's manners.
+
+A stacked array is the strided form. A list of arrays is the group form, where each scalar or flag may be a
+list too. An output is updated in place and returned, or allocated if it is left out. Given graph values, a
+routine gives the output's new value.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from ..core.dtypes import INT32, Array
+from ..core.errors import ArgumentError
+from ..core.target import TargetLike
+from ..graph import blas
+from ..graph.blas import Special
+from . import blas_lists
+from .dispatch import DEFAULT_TARGET as LLVM
+from .dispatch import update
+
+__all__ = [
+    "axpby", "axpy_batch", "copy_batch", "dgmm_batch", "gemm_batch", "gemm_bias", "gemmt", "gemv_batch",
+    "syrk_batch", "trsm_batch",
+]  # fmt: skip
+
+
+def gemm_batch(
+    a: Any,
+    b: Any,
+    c: Any = None,
+    *,
+    alpha: Any = 1,
+    beta: Any = 0,
+    trans_a: Any = "n",
+    trans_b: Any = "n",
+    target: TargetLike = LLVM,
+) -> Any:
+    """`C = alpha op(A) op(B) + beta C`. It also takes float16 and bfloat16, into the same type or float32."""
+    if isinstance(a, list | tuple):
+        return blas_lists.run(gemm_batch, locals())
+    return _run(blas.gemm_batch, (a, b), c, alpha, beta, (trans_a, trans_b), target)
+
+
+def gemv_batch(
+    a: Any,
+    x: Any,
+    y: Any = None,
+    *,
+    alpha: Any = 1,
+    beta: Any = 0,
+    trans: Any = "n",
+    target: TargetLike = LLVM,
+) -> Any:
+    """`y = alpha op(A) x + beta y`."""
+    if isinstance(a, list | tuple):
+        return blas_lists.run(gemv_batch, locals())
+    return _run(blas.gemv_batch, (a, x), y, alpha, beta, (trans,), target)
+
+
+def syrk_batch(
+    a: Any,
+    c: Any = None,
+    *,
+    alpha: Any = 1,
+    beta: Any = 0,
+    uplo: Any = "lower",
+    trans: Any = "n",
+    target: TargetLike = LLVM,
+) -> Any:
+    """One triangle of `C = alpha op(A) op(A)^T + beta C`. It never conjugates."""
+    if isinstance(a, list | tuple):
+        return blas_lists.run(syrk_batch, locals())
+    return _run(blas.syrk_batch, (a,), c, alpha, beta, (uplo, trans), target)
+
+
+def gemmt(
+    a: Any,
+    b: Any,
+    c: Any = None,
+    *,
+    alpha: Any = 1,
+    beta: Any = 0,
+    uplo: Any = "lower",
+    trans_a: Any = "n",
+    trans_b: Any = "n",
+    target: TargetLike = LLVM,
+) -> Any:
+    """One triangle of a square `C = alpha op(A) op(B) + beta C`."""
+    if isinstance(a, list | tuple):
+        return blas_lists.run(gemmt, locals())
+    return _run(blas.gemmt, (a, b), c, alpha, beta, (uplo, trans_a, trans_b), target)
+
+
+def trsm_batch(
+    a: Any,
+    b: Any,
+    *,
+    alpha: Any = 1,
+    side: Any = "left",
+    uplo: Any = "lower",
+    trans: Any = "n",
+    unit_diagonal: Any = False,
+    target: TargetLike = LLVM,
+) -> Any:
+    """Solves `op(A) X = alpha B`, or on the right `X op(A) = alpha B`, for a triangular A. X replaces B."""
+    if isinstance(a, list | tuple):
+        return blas_lists.run(trsm_batch, locals())
+    return _run(blas.trsm_batch, (a,), _needed(b), alpha, 0, (side, uplo, trans, unit_diagonal), target)
+
+
+def dgmm_batch(a: Any, x: Any, c: Any = None, *, side: Any = "left", target: TargetLike = LLVM) -> Any:
+    """`C = diag(x) A`, or on the right side `C = A diag(x)`."""
+    if isinstance(a, list | tuple):
+        return blas_lists.run(dgmm_batch, locals())
+    return _run(blas.dgmm_batch, (a, x), c, 1, 0, (side,), target)
+
+
+def axpy_batch(x: Any, y: Any, *, alpha: Any = 1, target: TargetLike = LLVM) -> Any:
+    """`y += alpha x`."""
+    if isinstance(x, list | tuple):
+        return blas_lists.run(axpy_batch, locals())
+    return _run(blas.update, (x,), _needed(y), alpha, 1, ("axpy_batch",), target)
+
+
+def axpby(x: Any, y: Any, *, alpha: Any = 1, beta: Any = 1, target: TargetLike = LLVM) -> Any:
+    """`y = alpha x + beta y`."""
+    if isinstance(x, list | tuple):
+        return blas_lists.run(axpby, locals())
+    return _run(blas.update, (x,), _needed(y), alpha, beta, ("axpby",), target)
+
+
+def copy_batch(x: Any, y: Any, *, target: TargetLike = LLVM) -> Any:
+    """`y = x`."""
+    if isinstance(x, list | tuple):
+        return blas_lists.run(copy_batch, locals())
+    return _run(blas.update, (x,), _needed(y), 1, 0, ("copy_batch",), target)
+
+
+def gemm_bias(
+    a: Any,
+    b: Any,
+    c: Any = None,
+    *,
+    alpha: Any = 1,
+    beta: Any = 0,
+    a_offset: Any = 0,
+    b_offset: Any = 0,
+    c_offset: Any = 0,
+    target: TargetLike = LLVM,
+) -> Any:
+    """`C = alpha (A - a_offset)(B - b_offset) + beta C + c_offset`, from int8 or uint8 into int32."""
+    if isinstance(a, list | tuple):
+        return blas_lists.run(gemm_bias, locals())
+    factors, special = _factors(alpha, beta)
+    if factors.dtype.kind == "f" and all(abs(factor) < 2**31 and factor % 1 == 0 for factor in (alpha, beta)):
+        factors = factors.astype(INT32)
+    offsets = [
+        None if type(offset) is int and not offset else _needed(offset)
+        for offset in (a_offset, b_offset, c_offset)
+    ]
+    return update(blas.gemm_bias, (_needed(a), _needed(b), factors, *offsets), c, (special,), target)
+
+
+def _run(
+    op: Callable[..., Any],
+    inputs: Sequence[Any],
+    output: Any,
+    alpha: Any,
+    beta: Any,
+    flags: Sequence[Any],
+    target: Any,
+) -> Any:
+    factors, special = _factors(alpha, beta)
+    return update(op, (*map(_needed, inputs), factors), output, (special, *flags), target)
+
+
+def _needed(operand: Any) -> Any:
+    if operand is None:
+        raise ArgumentError("an operand is None")
+    return operand
+
+
+def _factors(alpha: Any, beta: Any) -> tuple[Array, Special]:
+    """They are passed as data, so that new values cause no compile."""
+    try:
+        return _kept_factors(alpha, beta)
+    except TypeError:  # an array cannot be a key
+        return _kept_factors.__wrapped__(alpha, beta)
+
+
+@functools.lru_cache(maxsize=256, typed=True)
+def _kept_factors(alpha: Any, beta: Any) -> tuple[Array, Special]:
+    numbers = [blas_lists.number(factor) for factor in (alpha, beta)]
+    return np.array(numbers), Special.of(*numbers)
