@@ -7,11 +7,24 @@ from typing import NamedTuple
 import contenders
 import numpy as np
 
+from stratagemm.core import arrays
+from stratagemm.core.dtypes import widened
+from stratagemm.frontends import timing
+
 
 def check(result, expected, tolerance):
-    error = np.abs(np.asarray(result) - expected).max() / np.abs(expected).max()
+    if not isinstance(result, np.ndarray):
+        result = arrays.view(result, "a result")
+    result, expected = (x.astype(np.promote_types(widened(x.dtype), float)) for x in (result, expected))
+    error = np.abs(result - expected).max() / np.abs(expected).max()
     if not error < tolerance:
         raise SystemExit(f"a wrong result: relative error {error:.1e}")
+
+
+def fastest(calls):
+    return (
+        min(calls, key=lambda call: timing.seconds(call, 0.05)) if len(calls) > 1 else next(iter(calls), None)
+    )
 
 
 class Case(NamedTuple):

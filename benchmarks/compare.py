@@ -13,7 +13,10 @@ from pathlib import Path
 
 import cases
 import contenders
+import contractions
 import graphs
+import groups
+import routines
 from rich.console import Console
 from rich.progress import Progress
 from rich.table import Table
@@ -21,8 +24,10 @@ from rich.table import Table
 import stratagemm as sg
 from stratagemm.frontends import timing
 
-PEERS = [*contenders.PEERS, "openvino"]
-SUITES = {**dict.fromkeys(cases.SUITES, cases), **dict.fromkeys(graphs.SUITES, graphs)}
+PEERS = [*contenders.PEERS, "openvino", "scipy"]
+SUITES = {
+    suite: source for source in (cases, graphs, groups, routines, contractions) for suite in source.SUITES
+}
 THREAD_VARIABLES = ("STRATAGEMM_NUM_THREADS", "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
 
 
@@ -44,6 +49,11 @@ def race(chosen, names, threads, rounds):
     return times
 
 
+def headline(row, ours):
+    """The first of our interfaces that has the case."""
+    return next((name for name in ours if name in row), None)
+
+
 def ratio(row, ours):
     return min(seconds for name, seconds in row.items() if name in PEERS) / row[ours]
 
@@ -57,7 +67,11 @@ def report(times, ours):
         for name in ours:
             figures += [f"{row[name] * 1e6:,.1f}", f"{ratio(row, name):.2f}"] if name in row else ["", ""]
         table.add_row(
-            str(case), peer, f"{row[peer] * 1e6:,.1f}", *figures, f"{case.flops / row[ours[0]] / 1e9:.0f}"
+            str(case),
+            peer,
+            f"{row[peer] * 1e6:,.1f}",
+            *figures,
+            f"{case.flops / row[headline(row, ours)] / 1e9:.0f}",
         )
     Console(width=None if sys.stdout.isatty() else 160).print(table)
     for suite, name in itertools.product(dict.fromkeys(case.suite for case in times), ours):
@@ -92,13 +106,15 @@ def main():
             print(json.dumps(call and timing.seconds(call)), flush=True)
         return
     times = race(chosen, options.ours + options.peers, options.threads, options.rounds)
-    times = {case: row for case, row in times.items() if row.keys() & PEERS and options.ours[0] in row}
+    times = {case: row for case, row in times.items() if row.keys() & PEERS and headline(row, options.ours)}
     report(times, options.ours)
     if options.chart:
         import chart
 
         chart.draw(
-            {case: ratio(row, options.ours[0]) for case, row in times.items()}, options.peers, options.chart
+            {case: ratio(row, headline(row, options.ours)) for case, row in times.items()},
+            options.peers,
+            options.chart,
         )
 
 

@@ -58,6 +58,7 @@ def session(model, threads):
 
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
+    options.add_session_config_entry("session.x64quantprecision", "1")
     return onnxruntime.InferenceSession(model, options)
 
 
@@ -65,9 +66,9 @@ def onnx_call(nodes, inputs, constants, out, threads):
     """`nodes` holds the arguments of `make_node`, and gives "y"."""
     from onnx import helper, numpy_helper
 
-    element = helper.np_dtype_to_tensor_dtype(out.dtype)
     *infos, output = (
-        helper.make_tensor_value_info(name, element, x.shape) for name, x in (inputs | {"y": out}).items()
+        helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(x.dtype), x.shape)
+        for name, x in (inputs | {"y": out}).items()
     )
     protos = [
         helper.make_node(op, operands, [result], **settings) for op, operands, result, settings in nodes

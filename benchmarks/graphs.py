@@ -1,13 +1,14 @@
-"""The whole graphs that are timed: dense layers, attention, a Kalman step and a model."""
+"""The whole graphs that are timed: dense layers, attention, a Kalman step, narrow types and a model."""
 
 import math
 import random
 import time
+from functools import partial
 from typing import NamedTuple
 
 import contenders
 import numpy as np
-from cases import check
+from cases import check, fastest
 
 import stratagemm as sg
 from stratagemm.frontends import timing
@@ -26,13 +27,21 @@ SUITES = {
     "kalman": [(10000, 8, 1), (10000, 8, 0)],
     # all-MiniLM-L6-v2: batch, tokens
     "minilm": [(1, 16), (1, 128), (32, 32), (8, 256)],
+    "minilm_int8": [(1, 16), (1, 128), (32, 32), (8, 256)],
+    # a product with constant weights, or a batch of plain ones: dtype, batch, m, n, k
+    "narrow": [
+        ("bfloat16", 1, 1, 4096, 4096), ("bfloat16", 1, 128, 3072, 768), ("bfloat16", 12, 128, 128, 64),
+        ("float16", 12, 128, 64, 128), ("int8", 1, 1, 4096, 4096), ("int8", 1, 128, 3072, 768),
+    ],
 }  # fmt: skip
+# In the quantised model, one activation that rounds the other way changes all that follows.
+TOLERANCES = {"narrow": 2e-2, "minilm_int8": 0.9}
 
 
-def minilm_path():
+def minilm_path(name="model"):
     from huggingface_hub import hf_hub_download
 
-    return hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
+    return hf_hub_download("Xenova/all-MiniLM-L6-v2", f"onnx/{name}.onnx")
 
 
 class Case(NamedTuple):
@@ -40,19 +49,21 @@ class Case(NamedTuple):
     sizes: tuple[int, ...]
 
     def __str__(self):
-        *sizes, last = self.sizes
+        name, *sizes = self.sizes if self.suite == "narrow" else (self.suite, *self.sizes)
         flag = {"attention": " causal", "kalman": " shared F"}.get(self.suite)
-        return f"{self.suite} {'x'.join(map(str, sizes if flag else self.sizes))}{(flag or '') * last}"
+        return f"{name} {'x'.join(map(str, sizes[:-1] if flag else sizes))}{(flag or '') * sizes[-1]}"
 
     @property
     def flops(self):
+        if self.suite == "narrow":
+            return 2 * math.prod(self.sizes[1:])
         first, second, *_, last = (*self.sizes, self.sizes[-1])
         return {
             "dense": 2 * math.prod(self.sizes),
             "attention": 4 * math.prod(self.sizes[:5]) / (1 + last),
             "kalman": 4 * first * second**3,
             "minilm": first * second * 6 * (24 * 384**2 + 4 * second * 384),
-        }[self.suite]
+        }[self.suite.removesuffix("_int8")]
 
     def prepare(self, contender, threads):
         """The contender's call, after a check of its result; None if it has no such job."""
@@ -68,8 +79,8 @@ class Case(NamedTuple):
         else:
             calls = peers[contender](out)
         for call in calls:
-            check(call(), expected, 1e-4)
-        return min(calls, key=lambda call: timing.seconds(call, 0.05))
+            check(call(), expected, TOLERANCES.get(self.suite, 1e-4))
+        return fastest(calls)
 
 
 def fixed(suite):
@@ -84,13 +95,17 @@ def drawn(suite, seed, count):
 
     def draw():
         length, causal = size(16, 700), rng.random() < 0.3
+        dtype = rng.choice(("bfloat16", "float16", "int8")) if suite == "narrow" else None
         queries = 1 if not causal and rng.random() < 0.2 else length
         return {
             "dense": (size(1, 2000), size(64, 3000), size(32, 1500)),
             "attention": (size(1, 6), size(2, 16), queries, length, size(32, 128, 16), causal),
             "kalman": (size(2000, 20000), size(3, 16), causal),
             "minilm": (size(1, 8), size(4, 300)),
-        }[suite]
+            "narrow": (dtype, 1, size(1, 300), size(500, 4000), size(500, 4000))
+            if dtype == "int8" or causal
+            else (dtype, size(2, 16), *(size(32, 300) for _ in "mnk")),
+        }[suite.removesuffix("_int8")]
 
     return [Case(suite, draw()) for _ in range(count)]
 
@@ -161,6 +176,57 @@ def kalman(rng, threads, batch, size, shared):
     ]
     peers = {"numpy": lambda _: [lambda: step(*inputs)], "jax": lambda _: [contenders.jitted(step, *inputs)]}
     return sg.jit(step).trace(*inputs), inputs, peers
+
+
+def narrow(rng, threads, dtype, batch, m, n, k):
+    if dtype == "int8":
+        x, w = rng.integers(0, 256, (m, k), np.uint8), rng.integers(-128, 128, (k, n), np.int8)
+    else:
+        x, w = (
+            rng.standard_normal((batch, *sides)[batch == 1 :]).astype(dtype) for sides in ((m, k), (k, n))
+        )
+    wanted = "int32" if dtype == "int8" else dtype
+
+    def torch(out):
+        torch, tensors = _torch(threads, x.astype("f4"), w.astype("f4"))
+        a, b = (tensor.to(getattr(torch, dtype)) for tensor in tensors)
+        stored = b.mT.contiguous()
+        return [lambda: a @ b, lambda: a @ stored.mT]
+
+    def jax(out):
+        from jax.lax import dot
+        from jax.numpy import matmul
+
+        return [contenders.jitted(partial(matmul if batch > 1 else dot, preferred_element_type=wanted), x, w)]
+
+    def onnxruntime(out):  # as uint8 twice over, since its kernel for int8 weights saturates on AVX2
+        constants = {"w": w.view("u1") ^ 128, "zx": np.array(0, "u1"), "zw": np.array(128, "u1")}
+        return [
+            contenders.onnx_call(
+                [("MatMulInteger", ["x", *constants], "y", {})], {"x": x}, constants, out, threads
+            )
+        ]
+
+    inputs = [x, w][: 1 + (batch > 1)]
+    graph = sg.jit(lambda a, b=w: sg.matmul(a, b, out_dtype=wanted)).trace(*inputs)
+    return (
+        graph,
+        inputs,
+        {"jax": jax, **({"onnxruntime": onnxruntime} if dtype == "int8" else {"torch": torch})},
+    )
+
+
+def minilm_int8(rng, threads, batch, tokens):
+    """ONNX Runtime is set to make exact sums, as ours are."""
+    _, inputs, _ = minilm(rng, threads, batch, tokens)
+    path = minilm_path("model_quantized")
+    graph = sg.from_onnx(path)
+
+    def onnxruntime(out):
+        session, feeds = contenders.session(path, threads), dict(zip(graph.inputs, inputs, strict=True))
+        return [lambda: session.run(None, feeds)[0]]
+
+    return graph, inputs, {"onnxruntime": onnxruntime}
 
 
 def minilm(rng, threads, batch, tokens):
