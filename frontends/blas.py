@@ -16,7 +16,7 @@ from ..core.errors import ArgumentError
 from ..core.target import TargetLike
 from ..graph import blas
 from ..graph.blas import Special
-from . import blas_lists
+from . import blas_lists, eager
 from .dispatch import DEFAULT_TARGET as LLVM
 from .dispatch import update
 
@@ -24,6 +24,8 @@ __all__ = [
     "axpby", "axpy_batch", "copy_batch", "dgmm_batch", "gemm_batch", "gemm_bias", "gemmt", "gemv_batch",
     "syrk_batch", "trsm_batch",
 ]  # fmt: skip
+
+_LISTS = (list, tuple)
 
 
 def gemm_batch(
@@ -38,7 +40,7 @@ def gemm_batch(
     target: TargetLike = LLVM,
 ) -> Any:
     """`C = alpha op(A) op(B) + beta C`. It also takes float16 and bfloat16, into the same type or float32."""
-    if isinstance(a, list | tuple):
+    if isinstance(a, _LISTS):
         return blas_lists.run(gemm_batch, locals())
     return _run(blas.gemm_batch, (a, b), c, alpha, beta, (trans_a, trans_b), target)
 
@@ -54,7 +56,7 @@ def gemv_batch(
     target: TargetLike = LLVM,
 ) -> Any:
     """`y = alpha op(A) x + beta y`."""
-    if isinstance(a, list | tuple):
+    if isinstance(a, _LISTS):
         return blas_lists.run(gemv_batch, locals())
     return _run(blas.gemv_batch, (a, x), y, alpha, beta, (trans,), target)
 
@@ -70,7 +72,7 @@ def syrk_batch(
     target: TargetLike = LLVM,
 ) -> Any:
     """One triangle of `C = alpha op(A) op(A)^T + beta C`. It never conjugates."""
-    if isinstance(a, list | tuple):
+    if isinstance(a, _LISTS):
         return blas_lists.run(syrk_batch, locals())
     return _run(blas.syrk_batch, (a,), c, alpha, beta, (uplo, trans), target)
 
@@ -88,7 +90,7 @@ def gemmt(
     target: TargetLike = LLVM,
 ) -> Any:
     """One triangle of a square `C = alpha op(A) op(B) + beta C`."""
-    if isinstance(a, list | tuple):
+    if isinstance(a, _LISTS):
         return blas_lists.run(gemmt, locals())
     return _run(blas.gemmt, (a, b), c, alpha, beta, (uplo, trans_a, trans_b), target)
 
@@ -105,35 +107,35 @@ def trsm_batch(
     target: TargetLike = LLVM,
 ) -> Any:
     """Solves `op(A) X = alpha B`, or on the right `X op(A) = alpha B`, for a triangular A. X replaces B."""
-    if isinstance(a, list | tuple):
+    if isinstance(a, _LISTS):
         return blas_lists.run(trsm_batch, locals())
     return _run(blas.trsm_batch, (a,), _needed(b), alpha, 0, (side, uplo, trans, unit_diagonal), target)
 
 
 def dgmm_batch(a: Any, x: Any, c: Any = None, *, side: Any = "left", target: TargetLike = LLVM) -> Any:
     """`C = diag(x) A`, or on the right side `C = A diag(x)`."""
-    if isinstance(a, list | tuple):
+    if isinstance(a, _LISTS):
         return blas_lists.run(dgmm_batch, locals())
     return _run(blas.dgmm_batch, (a, x), c, 1, 0, (side,), target)
 
 
 def axpy_batch(x: Any, y: Any, *, alpha: Any = 1, target: TargetLike = LLVM) -> Any:
     """`y += alpha x`."""
-    if isinstance(x, list | tuple):
+    if isinstance(x, _LISTS):
         return blas_lists.run(axpy_batch, locals())
     return _run(blas.update, (x,), _needed(y), alpha, 1, ("axpy_batch",), target)
 
 
 def axpby(x: Any, y: Any, *, alpha: Any = 1, beta: Any = 1, target: TargetLike = LLVM) -> Any:
     """`y = alpha x + beta y`."""
-    if isinstance(x, list | tuple):
+    if isinstance(x, _LISTS):
         return blas_lists.run(axpby, locals())
     return _run(blas.update, (x,), _needed(y), alpha, beta, ("axpby",), target)
 
 
 def copy_batch(x: Any, y: Any, *, target: TargetLike = LLVM) -> Any:
     """`y = x`."""
-    if isinstance(x, list | tuple):
+    if isinstance(x, _LISTS):
         return blas_lists.run(copy_batch, locals())
     return _run(blas.update, (x,), _needed(y), 1, 0, ("copy_batch",), target)
 
@@ -151,7 +153,7 @@ def gemm_bias(
     target: TargetLike = LLVM,
 ) -> Any:
     """`C = alpha (A - a_offset)(B - b_offset) + beta C + c_offset`, from int8 or uint8 into int32."""
-    if isinstance(a, list | tuple):
+    if isinstance(a, _LISTS):
         return blas_lists.run(gemm_bias, locals())
     factors, special = _factors(alpha, beta)
     if factors.dtype.kind == "f" and all(abs(factor) < 2**31 and factor % 1 == 0 for factor in (alpha, beta)):
@@ -172,8 +174,29 @@ def _run(
     flags: Sequence[Any],
     target: Any,
 ) -> Any:
+    if (
+        type(inputs[0]) is type(inputs[-1]) is np.ndarray
+        and (output is None or type(output) is np.ndarray)
+        and type(target) is str
+    ):
+        try:  # the smallest calls cannot afford `update`
+            entry, factors = _prepared(op, len(inputs), output is None, alpha, beta, target, *flags)
+        except TypeError:  # an argument that cannot be a key, or is wrong
+            pass
+        else:
+            return entry(*inputs, factors, out=output)
     factors, special = _factors(alpha, beta)
     return update(op, (*map(_needed, inputs), factors), output, (special, *flags), target)
+
+
+@functools.lru_cache(maxsize=256)
+def _prepared(
+    op: eager.Op, inputs: int, allocates: bool, alpha: Any, beta: Any, target: str, *flags: Any
+) -> tuple[Callable[..., Any], Array]:
+    factors, special = _factors(alpha, beta)
+    return eager.entry(
+        op, target, *[eager.ARRAY] * (inputs + 1), None if allocates else eager.OLD, special, *flags
+    ), factors
 
 
 def _needed(operand: Any) -> Any:
@@ -184,13 +207,5 @@ def _needed(operand: Any) -> Any:
 
 def _factors(alpha: Any, beta: Any) -> tuple[Array, Special]:
     """They are passed as data, so that new values cause no compile."""
-    try:
-        return _kept_factors(alpha, beta)
-    except TypeError:  # an array cannot be a key
-        return _kept_factors.__wrapped__(alpha, beta)
-
-
-@functools.lru_cache(maxsize=256, typed=True)
-def _kept_factors(alpha: Any, beta: Any) -> tuple[Array, Special]:
     numbers = [blas_lists.number(factor) for factor in (alpha, beta)]
     return np.array(numbers), Special.of(*numbers)

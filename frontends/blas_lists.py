@@ -28,8 +28,8 @@ _LISTS = (list, tuple)
 
 def number(factor: Any) -> complex:
     """A float, unless it has an imaginary part."""
-    if type(factor) is float:
-        return factor
+    if type(factor) is float or (type(factor) is int and abs(factor) < 2**53):
+        return float(factor)
     try:
         if np.ndim(factor) == 0 and np.asarray(factor).dtype.kind in "biufcV":
             return value if (value := complex(factor)).imag else value.real

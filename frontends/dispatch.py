@@ -67,13 +67,6 @@ def call(
 
 def update(op: eager.Op, operands: Sequence[Any], output: Any, options: Sequence[Any], target: Any) -> Any:
     """`op(*operands, output, *options)`, where an array for the output gets the result in place."""
-    if (
-        type(target) is str
-        and set(map(type, operands)) == _ONLY_ARRAYS
-        and (output is None or type(output) is np.ndarray)
-    ):
-        old = None if output is None else eager.OLD
-        return eager.entry(op, target, *[eager.ARRAY] * len(operands), old, *options)(*operands, out=output)
     if output is None or any(type(thing) is Value for thing in (*operands, output)):
         return call(op, (*operands, output), options, None, target)
     arrays.writable_view(output, "the output")

@@ -24,6 +24,7 @@ MAX_OPERANDS = 64
 _TYPICAL_SIZE = 128  # for choosing an order where a size is named
 _MOST_SEARCHED = 5  # operands, for which every order is tried
 _WIDE = 8  # a side of a product that fills a vector
+_LONG = 2**16  # a sum to one number that is worth making in parts, which threads can share
 _DEEP = 32  # a sum that repays a copy
 
 
@@ -50,6 +51,8 @@ class Term(NamedTuple):
         axes = [axis for axis, label in enumerate(self.labels) if label not in kept]
         if not axes:
             return self
+        if len(axes) == len(self.labels) > 1 and self.guess(self.labels) >= _LONG:
+            return self.summed_to(self.labels[0]).summed_to("")
         total = self.value.sum(axes)
         return Term(
             _among(self.labels, kept),
@@ -162,6 +165,8 @@ def _contract(a: Term, b: Term, kept: str, wanted: str | None) -> Term:
     a, b = a.summed_to(kept + b.labels), b.summed_to(kept + a.labels)
     larger, smaller = sorted((a, b), key=lambda term: -term.guess(term.labels))
     inner = "".join(label for label in larger.labels if label not in kept)
+    if len(inner) > 1 and set(inner) == {*a.labels, *b.labels} and larger.guess(inner) >= _LONG:
+        return _contract(a, b, inner[0], None).summed_to("")
     order = (
         _natural_order(larger.labels, smaller.labels, inner)
         if wanted is None
@@ -190,12 +195,15 @@ def _side(term: Term, other: Term, order: str, inner: str) -> str:
     """The labels for its side of the product: the best run that is together in it and in the result."""
     own = "".join(label for label in term.labels if label not in other.labels)
     spans = itertools.combinations(range(len(own) + 1), 2)
-    runs = [run for start, end in spans if (run := own[start:end]) in term.labels and run in order]
+    source = term.labels if inner in term.labels else own  # a copy can put anything together
+    runs = [run for start, end in spans if (run := own[start:end]) in source and run in order]
+
+    finest = _among(order, own)[-1:]
 
     def merit(run: str) -> tuple[bool, int]:
-        return order.endswith(run) and (term.labels.endswith(run) or term.guess(run) >= _WIDE), term.guess(
-            run
-        )
+        """Short sums are bound by memory, so they must go through the result in order."""
+        fills_vectors = order.endswith(run) and (term.labels.endswith(run) or term.guess(run) >= _WIDE)
+        return run.endswith(finest) and (fills_vectors or term.guess(inner) < _DEEP), term.guess(run)
 
     best = max(runs, key=merit, default="")
     return own if term.guess(best) < 2 * _WIDE and term.guess(inner) >= _DEEP else best

@@ -6,17 +6,18 @@ from dataclasses import replace
 from typing import Any
 
 from ..schedules.blocking import is_tall
-from ..schedules.problem import Product, Routine
+from ..schedules.problem import Pointwise, Product, Routine, Solve, count
 from ..schedules.sharing import cycles
 from .jobs import Job
 from .planner import Plan
-from .routines import MOST_EXACT
+from .tensors import MOST_EXACT, has_short_rows
 
 # All in estimated cycles. Exact kernels are compiled once going without them has cost a good part
 # of what compiling does, so the wait is never long beside the time already spent.
 COMPILE = 40_000_000
 _CALL = 2000  # so that the smallest products get there too
 _ITEM = 150  # what an any-size kernel spends on each item before it multiplies
+_ROW = 10  # and on each short row
 _SMALL_ITEM = 100_000  # below this, or with a short side, exact tiles are faster by about...
 _SHARE = 0.15
 _MOST_REMEMBERED = 4096
@@ -44,11 +45,19 @@ def _cycles(job: Job) -> float:
 
 def _saving(job: Job) -> float:
     product, winner = _work(job), job.contest.winner
+    if isinstance(product, Pointwise):
+        gains = not (product.exact or product.triangle) and has_short_rows(
+            product.rows, product.columns, product.axes
+        )
+        return gains * count(product.axes) * (product.rows + 2) * _ROW
+    if isinstance(product, Solve):
+        return (
+            (not product.exact and max(product.n, product.columns) <= MOST_EXACT)
+            * count(product.axes)
+            * _ITEM
+        )
     if not isinstance(product, Product):
-        if job.op not in ("trsm_batch", "dgmm_batch") or product is None or product.exact:
-            return 0
-        sizes = job.contest.problem.sizes
-        return _ITEM * math.prod(job.tensors[-1].shape[:-2]) if max(sizes) <= MOST_EXACT else 0
+        return 0
     # With only m unknown, tiles are as good as exact ones unless the matrices are tiny.
     settled = (
         product.exact
@@ -60,7 +69,7 @@ def _saving(job: Job) -> float:
     cost, short_side = cycles(product, job.contest.target.cpu), min(product.n, product.k)
     gains = cost < _SMALL_ITEM * product.batch or short_side < 64
     ragged_rows = product.batch * product.m * (short_side < 16)
-    return float(product.batch * _ITEM + gains * _SHARE * cost + 10 * ragged_rows)
+    return float(product.batch * _ITEM + gains * _SHARE * cost + _ROW * ragged_rows)
 
 
 def calls_until_hot(plan: Plan, lost: float = 0) -> int:
@@ -71,8 +80,10 @@ def calls_until_hot(plan: Plan, lost: float = 0) -> int:
 
 def _shape_of(job: Job) -> Hashable:
     """What its exact kernel would depend on."""
-    if not isinstance(product := _work(job), Product):
-        return job.contest.problem.sizes if isinstance(job.contest.problem, Routine) else None
+    if isinstance(product := _work(job), Pointwise | Solve):
+        return job.op, *job.fused, min(product.columns, MOST_EXACT + 1)
+    if not isinstance(product, Product):
+        return None
     product = product.arranged()
     return replace(product, m=0 if is_tall(product) else product.m, axes=())
 

@@ -39,6 +39,7 @@ from .tensors import (
     innermost,
     loops,
     matrices,
+    pointwise_of,
     product_of,
 )
 
@@ -119,7 +120,11 @@ class JobList:
     ) -> None:
         tensors = [*(source.stretched(result.dimensions) for source in sources), result]
         op, fused = "pointwise" if formula.steps else "copy", [step.op for step in formula.steps]
-        problem = Pointwise(formula, *(matrices(tensors) if triangle else loops(tensors)), triangle=triangle)
+        problem = (
+            Pointwise(formula, *matrices(tensors), triangle=triangle)
+            if triangle
+            else pointwise_of(formula, tensors)
+        )
         self.append(name, op, problem, tensors, result, like, fused=fused)
 
     def copy(self, name: str, source: Tensor, result: Tensor, like: Value) -> Tensor:

@@ -12,12 +12,10 @@ from ..graph.value import Value
 from ..schedules.problem import Pointwise, Product, Routine, Solve
 from ..strategy.libraries import routines
 from .fusion import Region
-from .tensors import Tensor, batch_axes, holding, in_arena, loops, matrices, product_of
+from .tensors import Tensor, batch_axes, holding, in_arena, pointwise_of, product_of
 
 if TYPE_CHECKING:
     from .jobs import JobList
-
-MOST_EXACT = 32  # rows and columns of a scaling that is built round its sizes
 
 
 class RoutineJobs:
@@ -115,7 +113,7 @@ class RoutineJobs:
             if op == "dgmm_batch":
                 formula = Formula((dtype, dtype), (Step("multiply", (0, 1), dtype),))
             tensors = [*(x.stretched(result.dimensions) for x in self.inputs), *extras, result]
-            work = _small_items(formula, tensors) or Pointwise(formula, *loops(tensors))
+            work = pointwise_of(formula, tensors)
         self._append(replace(self.routine, work=work), tensors)
 
     def _by_library(self) -> None:
@@ -156,17 +154,3 @@ class RoutineJobs:
             self.jobs.pointwise(
                 f"{self.name}.result", Formula((dtype,)), [self.result], result, self.node, self.triangle
             )
-
-
-def _small_items(formula: Formula, tensors: Sequence[Tensor]) -> Pointwise | None:
-    """Short rows that cannot be run together are best built in."""
-    sides, columns = tensors[-1].dimensions[-2:], loops(tensors).columns
-    if (
-        columns > MOST_EXACT
-        or not all(x.matrix().fixed for x in tensors)
-        or not all(side.size_fixed and side.size <= MOST_EXACT for side in sides)
-    ):
-        return None
-    if not tensors[-1].matrix().by_rows or sides[1].size == 1:
-        tensors = [tensor.transposed() for tensor in tensors]
-    return Pointwise(formula, *matrices(tensors), exact=True)

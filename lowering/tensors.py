@@ -8,7 +8,7 @@ from typing import NamedTuple
 from ..codegen.formulas import Formula
 from ..core.dtypes import Array, DType
 from ..core.sizes import dense_strides
-from ..schedules.problem import Axis, Fixed, Operand, Product, merged
+from ..schedules.problem import Axis, Fixed, Operand, Pointwise, Product, count, merged
 from .constants import Constant
 
 
@@ -38,6 +38,8 @@ class Dimension(NamedTuple):
 
 
 UNIT = Dimension(1, 0)
+MOST_EXACT = 32  # rows and columns of a formula or a solve that gains by being built round its sizes
+_MANY_ROWS = 64
 
 
 class Tensor(NamedTuple):
@@ -231,3 +233,28 @@ def matrices(tensors: Sequence[Tensor]) -> Loops:
     """With their last two axes kept as they are."""
     rows, columns = tensors[-1].shape[-2:]
     return Loops(rows, columns, tuple(tensor.matrix() for tensor in tensors), batch_axes(tensors))
+
+
+def pointwise_of(formula: Formula, tensors: Sequence[Tensor]) -> Pointwise:
+    """Short rows that cannot be run together are built in, where they are the same in every call."""
+    rows, columns, operands, axes = loops(tensors)
+    sides = tensors[-1].dimensions
+    fixed = math.prod(side.size for side in sides[1:]) * (
+        sides[0].size if sides and sides[0].size_fixed else 1
+    )
+    known = all(side.stride_fixed for tensor in tensors for side in tensor.dimensions) and all(
+        side.size_fixed for side in sides[1:]
+    )
+    if not (known and 0 < columns <= MOST_EXACT and columns <= fixed and has_short_rows(rows, columns, axes)):
+        return Pointwise(formula, rows, columns, operands, axes)
+    if not 0 < rows <= min(MOST_EXACT, fixed // columns):  # they join the batch
+        axes = merged((*axes, Axis(rows, tuple(operand.row_stride for operand in operands))), len(operands))
+        rows, operands = 1, tuple(operand._replace(row_stride=0) for operand in operands)
+    return Pointwise(
+        formula, rows, columns, tuple(operand._replace(fixed=True) for operand in operands), axes, exact=True
+    )
+
+
+def has_short_rows(rows: int, columns: int, axes: Sequence[Axis]) -> bool:
+    """And enough of them for that to matter."""
+    return columns <= MOST_EXACT and rows * count(axes) >= _MANY_ROWS

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from ..codegen.builder import Function
 from ..codegen.formulas import Formula
 from ..codegen.kernel import CACHE_LINE, Frame, Kernel, Launch
-from ..codegen.values import Index, Size, Value, ceil_div, maximum, minimum
+from ..codegen.values import I64, Index, Size, Value, ceil_div, maximum, minimum, select
 from ..codegen.vectors import Vectors
 from ..core.cpus import CPU
 from .matrix import Matrix, load_row, spans
@@ -18,6 +18,8 @@ from .worklist import Blocks, Worklist, batch_arguments
 
 TASK_ELEMENTS = 4096
 UNROLLED_ROWS = 32
+LONG_ROW_BYTES = 2048
+TASKS_PER_THREAD = 4
 
 
 class Expression(NamedTuple):
@@ -60,12 +62,42 @@ def vectors_for(cpu: CPU, formula: Formula, target: Matrix, columns: Index) -> V
     return vectors.narrowed(columns) if isinstance(columns, int) else vectors
 
 
-def apply(f: Function, expression: Expression, target: Matrix, rows: Index, columns: Index) -> None:
+def apply(
+    f: Function, expression: Expression, target: Matrix, rows: Index, columns: Index, long: bool = False
+) -> None:
+    """Rows that may be `long` take more code, for a loop that is unrolled and stores whole cache lines."""
     vectors = vectors_for(f.cpu, expression.formula, target, columns)
+    long = long and target.by_rows is True and expression.formula.cycles < 8
     for row in f.range(rows):
-        for column, filled in spans(f, columns, vectors.width):
-            vector = expression.at(row, column).compute(vectors, filled)
-            vectors.store(target.element(row, column), vector, filled)
+        line, results = expression.at(row, 0), target.at(row, 0)
+        # LLVM cannot know that the stores leave these alone.
+        held = [
+            load_row(vectors._replace(dtype=x.dtype), x, 1) if x.column_stride == 0 else None
+            for x in line.inputs
+        ]
+
+        def run(start: Index, length: Index, unroll: int = 1) -> None:
+            for first, filled in spans(f, length, vectors.width, unroll):
+                inputs = zip(line.at(0, start + first).inputs, held, strict=True)
+                loaded = [
+                    load_row(vectors._replace(dtype=x.dtype), x, filled) if known is None else known
+                    for x, known in inputs
+                ]
+                vectors.store(
+                    results.element(0, start + first), line.formula.evaluate(vectors, loaded), filled
+                )
+
+        if not long:
+            run(0, columns)
+            continue
+        size, step = target.dtype.itemsize, 2 * vectors.width
+        misaligned = (0 - results.address.cast("ptrtoint", I64)) & CACHE_LINE - 1
+        head = select(columns * size >= LONG_ROW_BYTES, misaligned // size, 0)
+        tail = columns - (columns - head) % step
+        for end in f.range(select(head > 0, 0, 1), 2):
+            run(select(end > 0, tail, 0), select(end > 0, columns - tail, head))
+        for start in f.range(head, tail, step):
+            run(start, step, 2)
 
 
 def apply_to_triangle(
@@ -142,8 +174,10 @@ def launch(problem: Pointwise, cpu: CPU, threads: int) -> Launch:
     rows, columns, fixed = problem.rows, problem.columns, problem.exact
     # Square blocks use each cache line of a transposed operand in full.
     transposes = any(abs(source.row_stride) < CACHE_LINE <= abs(source.column_stride) for source in sources)
+    elements = max(TASK_ELEMENTS, count(problem.axes) * rows * columns // (threads * TASKS_PER_THREAD) & -64)
+    elements = TASK_ELEMENTS if fixed or transposes else elements
     cut = Cut.of(
-        rows, columns, min(columns, math.isqrt(TASK_ELEMENTS) if transposes else TASK_ELEMENTS), fixed=fixed
+        rows, columns, min(columns, math.isqrt(elements) if transposes else elements), elements, fixed
     )
     schedule, arguments = separate(
         Schedule(
@@ -178,6 +212,8 @@ class Mapping(Kernel):
 def _task(f: Function, s: Schedule, addresses: list[Value], down: Index, across: Index) -> None:
     row, column, rows, columns = s.cut.block(down, across)
     target = Matrix(addresses[-1], *s.target).at(row, column)
-    apply_to_triangle(
-        f, s.fused.bind(addresses[:-1]).at(row, column), target, rows, columns, s.triangle, row - column
-    )
+    expression = s.fused.bind(addresses[:-1]).at(row, column)
+    if s.triangle:
+        apply_to_triangle(f, expression, target, rows, columns, s.triangle, row - column)
+    else:
+        apply(f, expression, target, rows, columns, long=isinstance(columns, Value))

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from ..codegen.builder import Function
 from ..codegen.kernel import Frame
-from ..codegen.values import WORD, Index, Value, minimum
+from ..codegen.values import WORD, Index, Value, minimum, select
 from .problem import Axis
 
 
@@ -30,12 +30,27 @@ class Worklist:
     def runs(self) -> Iterator[tuple[list[Value], Index]]:
         """Where each item is one task: the addresses and length of each evenly spaced run of items."""
         f, last, extent = self._f, self._frame.last, self._axes.word(0)
-        cursor = f.variable(self._frame.first)
+        cursor, onward = f.variable(self._frame.first), f.variable(0)
+        starts, length = [f.variable(origin) for origin in self._origins], f.variable(0)
+        second = self._axes + minimum(self._rank - 1, 1) * (1 + len(starts)) * WORD
         for _ in f.repeat(lambda: cursor.get() < last):
             item = cursor.get()
-            length = minimum(extent - item % extent, last - item)
-            yield self._locate(item), length
-            cursor.set(item + length)
+            # Dividing costs as much as a few tiny items, so whole runs step along the second axis.
+            for stepping in f.branch(onward.get() > 0):
+                if stepping:
+                    moved = [start.get() + second.word(1 + index) for index, start in enumerate(starts)]
+                    left, steps = extent, onward.get() - 1
+                else:
+                    moved, left = self._locate(item), extent - item % extent
+                    steps = f.value(
+                        select(left < extent, 0, second.word(0) - 1 - item // extent % second.word(0))
+                    )
+                for variable, value in zip(
+                    (*starts, length, onward), (*moved, minimum(left, last - item), steps), strict=True
+                ):
+                    variable.set(value)
+            yield [start.get() for start in starts], length.get()
+            cursor.set(item + length.get())
 
     def items(self) -> Iterator[list[Value]]:
         for starts, length in self.runs():
