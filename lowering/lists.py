@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..codegen.roster import B, Field, row_words
+from ..codegen.roster import B, C, Field, row_words
 from ..codegen.values import WORD
 from ..core.dtypes import INT64, Array
 from ..core.errors import UnavailableError
@@ -35,15 +35,15 @@ class Part(NamedTuple):
 
     kind: Kind
     sources: tuple[Source, ...]  # A, B, C and the extras
-    transposed: int = 0  # a bit for A and one for B
+    reading: int = 0  # the bits of `Reading`
     reads_c: int = 0  # which source is C again, if not 0
 
 
-def sizes(a: tuple[Array, ...], b: Source, transposed: int) -> Array | None:
+def sizes(a: tuple[Array, ...], b: Source, reading: int) -> Array | None:
     """m, n and k of each product, or None if the arrays are not as the runtime needs them."""
     roster, settings = np.empty((len(a), row_words(2)), INT64), _BLANK.copy()
-    settings[-1] = transposed
-    refused = lists.walker()((a, b), roster, settings, 0) == lists.REFUSED
+    settings[-1] = reading
+    refused = lists.native().walk((a, b), roster, settings, 0) == lists.REFUSED
     return None if refused else roster[:, : Field.K + 1]
 
 
@@ -92,15 +92,15 @@ class Runner:
         code = self._code
 
         @functools.cache
-        def settings(number: int, transposed: int) -> Array:
+        def settings(number: int, reading: int) -> Array:
             main, epilogue = (each.address if each else 0 for each in code[number])
-            return np.array(lists.Settings(main, epilogue, kinds[number].c.itemsize, transposed), INT64)
+            return np.array(lists.Settings(main, epilogue, kinds[number].c.itemsize, reading), INT64)
 
         self._settings = settings
         self._spares: dict[int, bytearray] = {}  # fresh pages would cost as much as the walk
         # Loops use the same arrays again and again, and comparing rosters is far quicker than sorting one.
         self._cleared: list[tuple[object, Array]] = []
-        self._cycles, self._walk = drawing.cycles(1, kinds[0].sums, target.cpu), lists.walker()
+        self._cycles, self._walk = drawing.cycles(1, kinds[0].sums, target.cpu), lists.native().walk
         # The thread count follows from the cost, so each doubling of that has programs of its own.
         self._entry: Callable[[int], Callable[[Array], Any]] = functools.cache(
             lambda bits: RosterDispatcher(op, kinds, 2**bits * 0.7, linker).new_entry()
@@ -118,7 +118,7 @@ class Runner:
         first = work = 0
         for number, part in enumerate(parts):
             rows = roster[first : (first := first + counts[number])]
-            work = self._walk(part.sources, rows, self._settings(number, part.transposed), work)
+            work = self._walk(part.sources, rows, self._settings(number, part.reading), work)
             if work == lists.REFUSED:
                 return None
         for known, cleared in () if fresh else self._cleared:
@@ -127,18 +127,35 @@ class Runner:
                 self._spares = {shape[0]: memory}
                 break
         if not fresh:
-            if overlaps.reads_results(roster, [_itemsizes(part) for part in parts]):
+            if _reads_results(parts, roster):
                 return False
             self._cleared = [((memory, counts), roster), *self._cleared[: _MOST_CLEARED - 1]]
         self._entry(min(int(work * self._cycles).bit_length(), 24))(roster)
         return True
 
 
-def _itemsizes(part: Part) -> tuple[int, list[int]]:
-    kind = part.kind
-    sizes = [
-        x.itemsize for x in (kind.a, kind.b, kind.c, *(kind.epilogue.inputs[1:] if kind.epilogue else ()))
-    ]
-    for unseen in [B] * bool(kind.packed) + [part.reads_c] * bool(part.reads_c):
-        sizes[unseen] = 0
-    return len(part.sources[0]), sizes
+def _reads_results(parts: Sequence[Part], roster: Array) -> bool:
+    bounds, first = np.zeros((2, max(len(part.sources) for part in parts), len(roster)), INT64), 0
+    for part in parts:
+        last = first + len(part.sources[0])
+        lists.native().bounds(roster, first, last, _itemsizes(part.kind, part.reads_c), bounds)
+        first = last
+    if not overlaps.may_meet(bounds, C):
+        return False
+    results, read = list[Array](), list[Array]()
+    for part in parts:
+        for index, (source, size) in enumerate(
+            zip(part.sources, _itemsizes(part.kind, part.reads_c), strict=False)
+        ):
+            if size and type(source) is tuple:
+                (results if index == C else read).extend(source)
+    return overlaps.reads_results(results, read)
+
+
+@functools.lru_cache(maxsize=256)
+def _itemsizes(kind: Kind, reads_c: int) -> Array:
+    """0 for an operand that cannot be in the way."""
+    dtypes = (kind.a, kind.b, kind.c, *(kind.epilogue.inputs[1:] if kind.epilogue else ()))
+    sizes = np.array([dtype.itemsize for dtype in dtypes], INT64)
+    sizes[[B] * bool(kind.packed) + [reads_c] * bool(reads_c)] = 0
+    return sizes

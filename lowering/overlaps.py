@@ -1,83 +1,56 @@
-"""Whether the results that a roster lists share memory with each other or with what it reads."""
+"""Whether results share memory with each other, or with what is read to make them."""
 
-from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
 
 import numpy as np
+from numpy.lib.array_utils import byte_bounds
 from numpy.lib.stride_tricks import as_strided
 
-from ..codegen.roster import OPERAND_WORDS, A, B, C, Field
 from ..core.dtypes import Array
 from ..core.errors import ArgumentError
 
 
-class _Views(NamedTuple):
-    """Arrays with an entry for each matrix."""
-
-    address: Array
-    sizes: Array  # rows, columns and bytes in an element
-    strides: Array
-    start: Array
-    end: Array
-
-
-def reads_results(roster: Array, itemsizes: Sequence[tuple[int, list[int]]]) -> bool:
-    """Raises if two results meet. `itemsizes` has, for each run of rows, its length and its operands' sizes.
-
-    An operand with a size of 0 is not looked at.
-    """
-    count, operands = len(roster), (roster.shape[1] - Field.OPERANDS) // OPERAND_WORDS
-    padded = [(*sizes, *[0] * (operands - len(sizes))) for _, sizes in itemsizes]
-    sizes = np.empty((count, operands, 3), np.int64)
-    sizes[..., :2] = roster[:, None, Field.M : Field.N + 1]
-    sizes[:, A, 1] = sizes[:, B, 0] = roster[:, Field.K]
-    sizes[..., 2] = np.repeat(padded, [rows for rows, _ in itemsizes], 0)
-    words = roster[:, Field.OPERANDS :].reshape(count, operands, OPERAND_WORDS)
-    down, across = (words[..., 1 + axis] * (sizes[..., axis] - 1) for axis in (0, 1))
-    start = words[..., 0] + np.minimum(down, 0) + np.minimum(across, 0)
-    end = start + abs(down) + abs(across) + sizes[..., 2]
-    used = (sizes[..., 0] > 0) & (sizes[..., 1] > 0) & (sizes[..., 2] > 0)
-    # Each result meets itself, and so adds 1 to the count of meetings.
-    starts, ends = (np.sort(bounds[used[:, C], C]) for bounds in (start, end))
-    meetings = (
-        np.searchsorted(starts, np.sort(end[used])).sum()
-        - np.searchsorted(ends, np.sort(start[used]), "right").sum()
-    )
-    if meetings > len(starts):
-        suspects = np.searchsorted(starts, end) > np.searchsorted(ends, start, "right") + (
-            np.arange(operands) == C
-        )
-        views = _Views(words[..., 0], sizes, words[..., 1:], start, end)
-        read = used & suspects & (np.arange(operands) != C)
-        return _painted(views, np.flatnonzero(used[:, C]), zip(*np.nonzero(read), strict=True))
-    return False
+def may_meet(bounds: Array, results: int) -> bool:
+    """Given [start or end, operand, problem], with zeros for what is empty. One operand is the results."""
+    own = bounds[:, results]
+    starts, ends = np.sort(own[:, own[1] > 0])
+    first, last = np.sort(bounds.reshape(2, -1))
+    # Two stretches meet if each starts before the other ends. Each result meets itself.
+    return bool(starts.searchsorted(last).sum() - ends.searchsorted(first, "right").sum() > len(starts))
 
 
-def _painted(views: _Views, results: Array, read: Iterable[tuple[int, int]]) -> bool:
-    """The exact test, for matrices that interleave: marks every byte of each result on a map of its own."""
-    places = sorted([*((row, C) for row in results), *read], key=lambda place: views.start[place])
-    found, cluster, end = False, list[tuple[int, int]](), 0
-    for place in [*places, None]:
-        if place is None or views.start[place] >= end:
-            found |= len(cluster) > 1 and _paint(views, cluster, end)
-            cluster = []
-        if place is not None:
-            cluster.append(place)
-            end = max(end, views.end[place])
+def reads_results(results: Sequence[Array], read: Sequence[Array] = ()) -> bool:
+    """The exact test, for arrays that interleave. It raises if two results meet."""
+    found = False
+    for start, end, cluster in _clusters([*((x, True) for x in results), *((x, False) for x in read)]):
+        marks = np.zeros(end - start, bool)  # only the pages that are marked take memory
+        for array, written in sorted(cluster, key=lambda item: not item[1]):
+            shape = [
+                size if stride or written else 1
+                for size, stride in zip(array.shape, array.strides, strict=True)
+            ]
+            view = as_strided(
+                marks[array.ctypes.data - start :], (*shape, array.itemsize), (*array.strides, 1)
+            )
+            if not written:
+                found = found or bool(view.any())
+            elif view.any():
+                raise ArgumentError("two of the outputs share memory")
+            else:
+                view[...] = True
     return found
 
 
-def _paint(views: _Views, cluster: list[tuple[int, int]], end: int) -> bool:
-    origin = views.start[cluster[0]]
-    marks = np.zeros(end - origin, bool)  # only the pages that are marked take memory
-    for place in sorted(cluster, key=lambda place: place[1] != C):
-        strides = (*views.strides[place], 1)
-        shape = [size if stride else 1 for size, stride in zip(views.sizes[place], strides, strict=True)]
-        view = as_strided(marks[views.address[place] - origin :], shape, strides)
-        if view.any():
-            if place[1] == C:
-                raise ArgumentError("two of the arrays in out share memory")
-            return True
-        if place[1] == C:
-            view[...] = True
-    return False
+def _clusters(items: list[tuple[Array, bool]]) -> Iterator[tuple[int, int, list[tuple[Array, bool]]]]:
+    """Arrays whose bounds meet, where there are several and one is written, with the bounds of them all."""
+    bounded = sorted(
+        ((*byte_bounds(item[0]), item) for item in items if item[0].size), key=lambda row: row[0]
+    )
+    start, end, cluster = 0, 0, list[tuple[Array, bool]]()
+    for low, high, item in [*bounded, (2**64, 0, items[0])]:
+        if low >= end:
+            if len(cluster) > 1 and any(written for _, written in cluster):
+                yield start, end, cluster
+            start, cluster = low, []
+        cluster.append(item)
+        end = max(end, high)

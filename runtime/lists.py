@@ -1,6 +1,7 @@
 """Writes a roster from tuples of arrays, natively: Python would take longer than the products."""
 
 import ctypes
+import enum
 import functools
 from collections.abc import Callable
 from typing import NamedTuple
@@ -8,42 +9,61 @@ from typing import NamedTuple
 from ..codegen import machine
 from ..codegen.builder import Function, Unit
 from ..codegen.roster import EXTRAS, A, B, C, Field, Roster
-from ..codegen.values import I64, PTR, Index, Value, equal, maximum, minimum, select
+from ..codegen.values import I64, PTR, VOID, WORD, Index, Value, equal, maximum, minimum, select
 from ..core import cpus
 from . import capi, loader
 from .capi import ArrayField
 
 REFUSED = -1
-_NAME = "walk"
 
 
-@functools.cache
-def walker() -> Callable[..., int]:
+class Native(NamedTuple):
     """`walk(sources, roster, settings, work before)` fills an array's rows, and gives the work after them.
 
     A source is a tuple with an array for each row, or for an extra one array whose first axis is the rows.
     Extras of rank below 2 gain leading axes. It gives REFUSED unless each source's arrays are aligned and of
     one dtype, their shapes fit, and each C can be written in place.
+
+    `bounds(roster, first row, last row, itemsizes, found)` writes where each operand starts and ends, as
+    [start or end, operand, row]. It passes over those that are empty, or have an itemsize of 0.
     """
-    cpu = cpus.host()
-    code = machine.LoadedCode(loader.object_code((_NAME, capi.LAYOUT), _ir, cpu, opt_level=1), cpu)
+
+    walk: Callable[..., int]
+    bounds: Callable[..., None]
+    code: machine.LoadedCode
+
+
+@functools.cache
+def native() -> Native:
+    cpu, thing, word = cpus.host(), ctypes.py_object, ctypes.c_int64
+    code = machine.LoadedCode(loader.object_code(("lists", capi.LAYOUT), _ir, cpu, opt_level=1), cpu)
     capi.fill(code.address(capi.TABLE), capi.FUNCTIONS, capi.OBJECTS.values())
-    walk = ctypes.PYFUNCTYPE(ctypes.c_int64, *[ctypes.py_object] * 3, ctypes.c_int64)(code.address(_NAME))
-    walk.code = code  # type: ignore[attr-defined]
-    return walk
+    walk = ctypes.PYFUNCTYPE(word, thing, thing, thing, word)(code.address("walk"))
+    return Native(
+        walk, ctypes.PYFUNCTYPE(None, thing, word, word, thing, thing)(code.address("bounds")), code
+    )
+
+
+class Reading(enum.IntEnum):
+    """Bits that say how to take A, B and C. A vector is taken as a row."""
+
+    A_TRANSPOSED, B_TRANSPOSED, A_VECTOR, B_VECTOR, C_VECTOR, NO_SUM, SQUARE_C = (
+        1 << bit for bit in range(7)
+    )
 
 
 class Settings(NamedTuple):
     body: int
     epilogue: int
     c_itemsize: int
-    transposed: int  # a bit for A and one for B
+    reading: int
 
 
 def _ir(cpu: cpus.CPU) -> str:
     unit = Unit(cpu)
     capi.declare(unit)
-    _walk(unit.function(_NAME, I64, [PTR, PTR, PTR, I64]))
+    _walk(unit.function("walk", I64, [PTR, PTR, PTR, I64]))
+    _bounds(unit.function("bounds", VOID, [PTR, I64, I64, PTR, PTR]))
     return str(unit)
 
 
@@ -58,9 +78,8 @@ class _Array(NamedTuple):
 
 def _walk(f: Function) -> None:
     sources, table, words, work_before = f.parameters
-    data, shape = (capi.array_pointer(table, field) for field in (ArrayField.DATA, ArrayField.SHAPE))
-    roster, work = Roster(data, shape.word(0), shape.word(1)), f.variable(work_before)
-    body, epilogue, itemsize, transposed = map(capi.array_pointer(words, ArrayField.DATA).word, range(4))
+    roster, work = _roster(table), f.variable(work_before)
+    body, epilogue, itemsize, reading = map(capi.array_pointer(words, ArrayField.DATA).word, range(4))
     operands = capi.tuple_size(sources)
     listed = [capi.tuple_item(sources, minimum(position, operands - 1)) for position in (A, B, C)]
     dtypes = [capi.dtype_word(_item(f, source, 0)) for source in listed]
@@ -68,16 +87,26 @@ def _walk(f: Function) -> None:
         entry = roster.entry(index)
 
         def matrix(position: int) -> _Array:
-            array = _read(f, _item(f, listed[position], index), dtypes[position], None)
+            array = _read(
+                f,
+                _item(f, listed[position], index),
+                dtypes[position],
+                None,
+                (reading & Reading.A_VECTOR << position) > 0,
+            )
             address, rows, columns, down, across, _ = array
-            flip = position != C and (transposed & 1 << position) > 0
+            flip = position != C and (reading & Reading.A_TRANSPOSED << position) > 0
             entry.put_operand(position, (address, down, across))
             for _ in f.when(flip):
                 entry.put_operand(position, (address, across, down))
             return array._replace(rows=select(flip, columns, rows), columns=select(flip, rows, columns))
 
         a, b = matrix(A), matrix(B)
-        _require(f, equal(a.columns, b.rows))
+        sums = equal(reading & Reading.NO_SUM, 0)
+        for _ in f.when(sums):
+            _require(f, equal(a.columns, b.rows))
+        for _ in f.when((reading & Reading.SQUARE_C) > 0):
+            _require(f, equal(a.rows, b.columns))
         for _ in f.when(operands > C):
             c = matrix(C)
             _require(f, equal(c.rows, a.rows), equal(c.columns, b.columns), (c.flags & capi.WRITEABLE) > 0)
@@ -95,7 +124,7 @@ def _walk(f: Function) -> None:
                     _require(f, equal(size, wanted) | equal(size, 1))
         entry.put(Field.BODY, body)
         entry.put(Field.EPILOGUE, epilogue)
-        work.set(entry.put_sizes(a.rows, b.columns, a.columns, work.get()))
+        work.set(entry.put_sizes(a.rows, b.columns, select(sums, a.columns, 0), work.get()))
     f.finish(work.get())
 
 
@@ -112,20 +141,46 @@ def _item(f: Function, source: Value, index: Index) -> Value:
     return item
 
 
-def _read(f: Function, array: Value, dtype: Value, skipped: int | None) -> _Array:
-    """A matrix, or else an extra whose first so many axes are not its own."""
+def _read(f: Function, array: Value, dtype: Value, skipped: int | None, vector: Index = False) -> _Array:
+    """A matrix or a vector, or else an extra whose first so many axes are not its own."""
     rank, flags = (capi.array_int(array, field) for field in (ArrayField.RANK, ArrayField.FLAGS))
-    fits = equal(rank, 2) if skipped is None else rank <= 2 + skipped
+    fits = equal(rank, select(vector, 1, 2)) if skipped is None else rank <= 2 + skipped
     _require(f, equal(capi.dtype_word(array), dtype), fits, (flags & capi.ALIGNED) > 0)
     sizes, strides = [f.variable(1), f.variable(1)], [f.variable(0), f.variable(0)]
-    axes: tuple[Index, Index] = (0, 1) if skipped is None else (rank - 2, rank - 1)
+    axes: tuple[Index, Index] = 0 if skipped is None else rank - 2, rank - 1
     for axis, size, stride in zip(axes, sizes, strides, strict=True):
         for _ in f.when(True if skipped is None else axis >= skipped):
             size.set(capi.array_pointer(array, ArrayField.SHAPE).word(axis))
             step = capi.array_pointer(array, ArrayField.STRIDES).word(axis)
             stride.set(step if skipped is None else select(equal(size.get(), 1), 0, step))
-    address = capi.array_pointer(array, ArrayField.DATA)
-    return _Array(address, sizes[0].get(), sizes[1].get(), strides[0].get(), strides[1].get(), flags)
+    address, rows = capi.array_pointer(array, ArrayField.DATA), select(vector, 1, sizes[0].get())
+    return _Array(address, rows, sizes[1].get(), strides[0].get(), strides[1].get(), flags)
+
+
+def _bounds(f: Function) -> None:
+    table, first, last, itemsizes, found = f.parameters
+    roster, operands = _roster(table), capi.array_pointer(itemsizes, ArrayField.SHAPE).word(0)
+    starts, plane = (
+        capi.array_pointer(found, ArrayField.DATA),
+        capi.array_pointer(found, ArrayField.STRIDES).word(0),
+    )
+    for index in f.range(first, last):
+        entry = roster.entry(index)
+        m, n, k = entry.sizes
+        for position in f.range(operands):
+            address, *strides = entry.operand(position)
+            sides = select(equal(position, B), k, m), select(equal(position, A), k, n)
+            size = capi.array_pointer(itemsizes, ArrayField.DATA).word(position)
+            down, across = (stride * (side - 1) for stride, side in zip(strides, sides, strict=True))
+            for _ in f.when((size > 0) & (sides[0] > 0) & (sides[1] > 0)):
+                place = starts + (position * roster.length + index) * WORD
+                place.store(address + minimum(down, 0) + minimum(across, 0))
+                (place + plane).store(address + maximum(down, 0) + maximum(across, 0) + size)
+
+
+def _roster(table: Value) -> Roster:
+    data, shape = (capi.array_pointer(table, field) for field in (ArrayField.DATA, ArrayField.SHAPE))
+    return Roster(data, shape.word(0), shape.word(1))
 
 
 def _takes_results(c: _Array, itemsize: Value) -> Index:

@@ -25,10 +25,14 @@ needs_mkl = pytest.mark.skipif(not HAS_MKL, reason="MKL is not installed")
 PRODUCT_ROWS = {row.name: row for row in table.rows() if row.op == "batch_matmul"}
 # The row for constant weights needs another kind of graph, so `run` makes B a constant for it.
 PACKED = "batch_matmul.llvm.packed"
-GENERATED = [name for name, row in PRODUCT_ROWS.items() if row.provider == "llvm" and name != PACKED]
+LANES = "batch_matmul.llvm.lanes"  # it takes one layout alone, which `test_einsum` covers
+GENERATED = [
+    name for name, row in PRODUCT_ROWS.items() if row.provider == "llvm" and name not in (PACKED, LANES)
+]
 IMPLEMENTATIONS = [
     pytest.param(name, marks=[needs_mkl] * (row.provider == "mkl"), id=name.rpartition(".")[2])
     for name, row in PRODUCT_ROWS.items()
+    if name != LANES
 ]
 TARGETS = ["llvm", "llvm -libs=cblas", pytest.param("llvm -libs=mkl", marks=needs_mkl)]
 

@@ -1,32 +1,27 @@
 """What happens to a grouped product's sums: scaling, the user's epilogue and the store, as one formula."""
 
 import functools
-import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.lib.stride_tricks import as_strided
-from numpy.typing import DTypeLike
 
-from ..codegen.formulas import Formula
-from ..core.cpus import CPU
-from ..core.dtypes import FLOAT32, INT32, INT64, Array, DType, as_dtype
-from ..core.errors import ArgumentError, DTypeError, OutOfMemoryError
-from ..core.packing import Format, PackedWeights
-from ..graph import groups, integers, pointwise, products
-from ..graph.blas import Special
-from ..graph.ir import Graph
-from ..graph.value import Value
-from ..lowering import lists
-from ..lowering.fusion import Expression
-from ..lowering.lists import Part, Source
-from ..schedules.blocking import weight_format
-from ..schedules.problem import Kind
-from .jit import Jitted
-from .problems import Problems
+from ...codegen.formulas import Formula
+from ...core.cpus import CPU
+from ...core.dtypes import FLOAT32, INT32, INT64, Array, DType, as_dtype
+from ...core.errors import ArgumentError
+from ...core.packing import Format
+from ...graph import groups, integers, pointwise, products
+from ...graph.blas import Special
+from ...graph.ir import Graph
+from ...graph.value import Value
+from ...lowering.fusion import Expression
+from ...schedules.blocking import weight_format
+from ...schedules.problem import Kind
+from .. import operators
+from ..jit import Jitted
+from .problems import OP, Problems
 
-_NAME = "grouped_matmul"
 _NUMBERS = (int, float, complex, np.number)
 
 
@@ -62,7 +57,7 @@ class Recipe(NamedTuple):
     ) -> Value:
         """`scaling` is alpha, beta and C. Unless `asked`, an epilogue sets the dtype."""
         if extras and self.epilogue is None:
-            raise ArgumentError(f"{_NAME}: extras are for an epilogue, and a problem that has them has none")
+            raise ArgumentError(f"{OP}: extras are for an epilogue, and a problem that has them has none")
         y = Special(self.alpha, self.beta).apply(y, *scaling)
         if self.epilogue is not None:
             y = groups.post_ops(y, bytewise, self.epilogue, extras)
@@ -86,103 +81,43 @@ class Traced(NamedTuple):
     longest: int | None  # the k up to which its sums are exact, where a longer one needs other code
 
 
-def part_for(p: Problems, out_dtype: DTypeLike | None, cpu: CPU | None, hollow: bool) -> Part | None:
-    """The problems are all of one kind, unless this or the walk refuses them. Allocates any results,
-    unless they may be `hollow`.
-
-    Only packed weights need the CPU.
-    """
-    recipe = Recipe.of(p.name, p)
-    transposed, b = int(p.transpose_a) | int(p.transpose_b) << 1, p.b
-    packed = (b[0].format, cpu) if cpu and type(b[0]) is PackedWeights else None
-    extras: list[Source] = (
-        [p.extras]
-        if p.extras and type(p.extras[0]) is np.ndarray
-        else list(zip(*p.extras or (), strict=True))
+def trace(
+    p: Problems,
+    recipe: Recipe,
+    packed: tuple[Format, CPU] | None,
+    wanted: DType | None,
+    extras: tuple[DType, ...],
+) -> Traced:
+    """For problems of one kind."""
+    factors = (
+        []
+        if recipe[:2] == (1, 0)
+        else [x for each in (p.alpha, p.beta) for x in (each if type(each) is tuple else (each,))]
     )
-    terms: list[Source] = list(zip(*p.centring or (), strict=True))
-    if p.c is not None and out_dtype is not None and as_dtype(out_dtype, "out_dtype") != p.c[0].dtype:
-        raise DTypeError(f"{_NAME}: out must be {np.dtype(out_dtype)}, got {p.c[0].dtype}")
-    wanted = (
-        p.c[0].dtype
-        if p.c
-        else out_dtype
-        if out_dtype is None
-        else as_dtype(out_dtype, f"{_NAME}: out_dtype")
-    )
-    whole = recipe[:2] == (1, 0) or groups.factor_dtype(INT32, np.real(p.alpha), np.real(p.beta)) == INT64
-    complex_factors = recipe[:2] != (1, 0) and (np.iscomplexobj(p.alpha) or np.iscomplexobj(p.beta))
-    trace = _tracer(recipe.epilogue)
-    types = (
+    # One number stands for them all, as far as their dtype goes.
+    complex_factors = any(issubclass(kind, complex | np.complexfloating) for kind in set(map(type, factors)))
+    whole = p.a[0].dtype.kind in "fc" or complex_factors or groups.factor_dtype(INT32, factors) == INT64
+    arguments = (
+        recipe,
         p.a[0].dtype,
-        b[0].dtype,
+        p.b[0].dtype,
         packed,
         wanted,
-        tuple([source[0].dtype for source in extras]),
-        bool(terms),
+        extras,
+        bool(p.centring),
+        1j if complex_factors else 1 if whole else 0.5,
     )
-    traced = trace(recipe, *types, 1j if complex_factors else 1 if whole else 0.5, 0)
-    if (
-        traced.longest is not None
-        and (k := max([x.shape[not p.transpose_a] for x in p.a if getattr(x, "ndim", 0) == 2], default=0))
-        > traced.longest
-    ):
-        traced = trace(recipe, *types, 1 if whole else 0.5, k)
-    kind, count, structure = traced.kind, len(p.a), p.structure
-    if structure.solves:  # its C is its B
-        alpha = np.broadcast_to(np.array(p.alpha, traced.factors), count)
-        kind = (
-            kind._replace(epilogue=None, scalars=(True,), structure=structure) if recipe.alpha != 0 else kind
-        )
-        constants = [np.broadcast_to(x, count) for x in traced.inputs]
-        return Part(
-            kind, (p.a, b, p.c, *(constants if recipe.alpha == 0 else [alpha])), transposed, reads_c=1
-        )
-    if structure.triangle:
-        kind = kind._replace(epilogue=kind.epilogue or Formula((kind.sums,)), structure=structure)
-    if packed:
-        b = tuple([_stand_in(weights, kind.packed) for weights in b])
-    if (c := p.c) is None and hollow:
-        c = ()
-    elif c is None:
-        if (sizes := lists.sizes(p.a, b, transposed)) is None:
-            return None
-        try:
-            c = tuple(
-                map(
-                    np.zeros if structure.triangle else np.empty,
-                    sizes[:, :2].tolist(),
-                    itertools.repeat(kind.c),
-                )
-            )
-        except (MemoryError, ValueError) as error:
-            raise OutOfMemoryError(f"{_NAME}: the results do not fit in memory: {error}") from None
-    if not traced.inputs:
-        return Part(kind, (p.a, b, c), transposed)
-    factors = (np.broadcast_to(np.array(x, traced.factors), count) for x in (p.alpha, p.beta))
-    arguments: list[Source] = [*factors, c, *terms, *extras]
-    sources = [
-        arguments[x] if isinstance(x, int) else np.broadcast_to(x, (count, *x.shape)) for x in traced.inputs
-    ]
-    reads_c = next((3 + index for index, source in enumerate(sources) if source is c), 0)
-    return Part(kind, (p.a, b, c, *sources), transposed, reads_c)
+    traced = _tracer(recipe.epilogue)(*arguments, 0)
+    if traced.longest is None:
+        return traced
+    k = max([x.shape[not p.transpose_a] for x in p.a if getattr(x, "ndim", 0) == 2], default=0)
+    return traced if k <= traced.longest else _tracer(recipe.epilogue)(*arguments, k)
 
 
 def plain_kind(a: DType, b: DType, c: DType) -> Kind | None:
     """Of bare products, if it is the same for every k."""
-    traced = _kept_trace(Recipe(1, 0, None), a, b, None, as_dtype(c, f"{_NAME}: out"), (), False, 1, 0)
+    traced = _kept_trace(Recipe(1, 0, None), a, b, None, as_dtype(c, f"{OP}: out"), (), False, 1, 0)
     return traced.kind if traced.longest is None and not traced.inputs else None
-
-
-def _stand_in(weights: PackedWeights, form: Format | None) -> Array:
-    """An array with the weights' shape, and the address and strides that a roster lists for them."""
-    if form is None:
-        return np.asarray(weights)
-    if (kept := weights.kept.get(form)) is None:
-        strides = 0, form.column_bytes(weights.shape[0])
-        kept = weights.kept[form] = as_strided(weights.strips(form).reshape(-1), weights.shape, strides)
-    array: Array = kept
-    return array
 
 
 def _tracer(epilogue: Any) -> Callable[..., "Traced"]:
@@ -192,7 +127,7 @@ def _tracer(epilogue: Any) -> Callable[..., "Traced"]:
             vars(epilogue)["_traces"] = functools.lru_cache(maxsize=64, typed=True)(_trace)
         traces: Callable[..., Traced] = vars(epilogue)["_traces"]
         return traces
-    ours = epilogue is None or getattr(epilogue, "__module__", "") == f"{__package__}.operators"
+    ours = epilogue is None or getattr(epilogue, "__module__", "") == operators.__name__
     return _kept_trace if ours else _trace
 
 
@@ -207,8 +142,8 @@ def _trace(
     factor: complex,
     k: int,
 ) -> Traced:
-    a, b, scaling = as_dtype(a, f"{_NAME}: a"), as_dtype(b, f"{_NAME}: b"), packed and packed[0].scaling
-    sums, dtype = groups.dtypes(_NAME, a, None if scaling else b, k, wanted, recipe.changes, centres)
+    a, b, scaling = as_dtype(a, f"{OP}: a"), as_dtype(b, f"{OP}: b"), packed and packed[0].scaling
+    sums, dtype = groups.dtypes(OP, a, None if scaling else b, k, wanted, recipe.changes, centres)
     factors, graph = groups.factor_dtype(sums, factor), Graph()
     graph.trusting = True  # that a constant's sizes are the problems'
     y, shape = graph.input("sums", ("m", "n"), sums), ("m", "n")
@@ -259,7 +194,7 @@ def _formula(graph: Graph, sums: Value, result: Value) -> tuple[Formula | None, 
     for node in steps:
         if node.op not in pointwise.OPS:
             raise ArgumentError(
-                f"{_NAME}: an epilogue on arrays takes only pointwise operators, and this has {node.op}"
+                f"{OP}: an epilogue on arrays takes only pointwise operators, and this has {node.op}"
             )
     formula, inputs = Expression.of(steps, sums)
     return formula, inputs[1:]

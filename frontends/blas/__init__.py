@@ -11,14 +11,15 @@ from typing import Any
 
 import numpy as np
 
-from ..core.dtypes import INT32, Array
-from ..core.errors import ArgumentError
-from ..core.target import TargetLike
-from ..graph import blas
-from ..graph.blas import Special
-from . import blas_lists, eager
-from .dispatch import DEFAULT_TARGET as LLVM
-from .dispatch import update
+from ...core.dtypes import INT32, Array
+from ...core.errors import ArgumentError
+from ...core.target import TargetLike
+from ...graph import blas
+from ...graph.blas import Special
+from .. import eager
+from ..dispatch import DEFAULT_TARGET as LLVM
+from ..dispatch import update
+from . import lists
 
 __all__ = [
     "axpby", "axpy_batch", "copy_batch", "dgmm_batch", "gemm_batch", "gemm_bias", "gemmt", "gemv_batch",
@@ -41,7 +42,7 @@ def gemm_batch(
 ) -> Any:
     """`C = alpha op(A) op(B) + beta C`. It also takes float16 and bfloat16, into the same type or float32."""
     if isinstance(a, _LISTS):
-        return blas_lists.run(gemm_batch, locals())
+        return lists.run(gemm_batch, locals())
     return _run(blas.gemm_batch, (a, b), c, alpha, beta, (trans_a, trans_b), target)
 
 
@@ -57,7 +58,7 @@ def gemv_batch(
 ) -> Any:
     """`y = alpha op(A) x + beta y`."""
     if isinstance(a, _LISTS):
-        return blas_lists.run(gemv_batch, locals())
+        return lists.run(gemv_batch, locals())
     return _run(blas.gemv_batch, (a, x), y, alpha, beta, (trans,), target)
 
 
@@ -73,7 +74,7 @@ def syrk_batch(
 ) -> Any:
     """One triangle of `C = alpha op(A) op(A)^T + beta C`. It never conjugates."""
     if isinstance(a, _LISTS):
-        return blas_lists.run(syrk_batch, locals())
+        return lists.run(syrk_batch, locals())
     return _run(blas.syrk_batch, (a,), c, alpha, beta, (uplo, trans), target)
 
 
@@ -91,7 +92,7 @@ def gemmt(
 ) -> Any:
     """One triangle of a square `C = alpha op(A) op(B) + beta C`."""
     if isinstance(a, _LISTS):
-        return blas_lists.run(gemmt, locals())
+        return lists.run(gemmt, locals())
     return _run(blas.gemmt, (a, b), c, alpha, beta, (uplo, trans_a, trans_b), target)
 
 
@@ -108,35 +109,35 @@ def trsm_batch(
 ) -> Any:
     """Solves `op(A) X = alpha B`, or on the right `X op(A) = alpha B`, for a triangular A. X replaces B."""
     if isinstance(a, _LISTS):
-        return blas_lists.run(trsm_batch, locals())
+        return lists.run(trsm_batch, locals())
     return _run(blas.trsm_batch, (a,), _needed(b), alpha, 0, (side, uplo, trans, unit_diagonal), target)
 
 
 def dgmm_batch(a: Any, x: Any, c: Any = None, *, side: Any = "left", target: TargetLike = LLVM) -> Any:
     """`C = diag(x) A`, or on the right side `C = A diag(x)`."""
     if isinstance(a, _LISTS):
-        return blas_lists.run(dgmm_batch, locals())
+        return lists.run(dgmm_batch, locals())
     return _run(blas.dgmm_batch, (a, x), c, 1, 0, (side,), target)
 
 
 def axpy_batch(x: Any, y: Any, *, alpha: Any = 1, target: TargetLike = LLVM) -> Any:
     """`y += alpha x`."""
     if isinstance(x, _LISTS):
-        return blas_lists.run(axpy_batch, locals())
+        return lists.run(axpy_batch, locals())
     return _run(blas.update, (x,), _needed(y), alpha, 1, ("axpy_batch",), target)
 
 
 def axpby(x: Any, y: Any, *, alpha: Any = 1, beta: Any = 1, target: TargetLike = LLVM) -> Any:
     """`y = alpha x + beta y`."""
     if isinstance(x, _LISTS):
-        return blas_lists.run(axpby, locals())
+        return lists.run(axpby, locals())
     return _run(blas.update, (x,), _needed(y), alpha, beta, ("axpby",), target)
 
 
 def copy_batch(x: Any, y: Any, *, target: TargetLike = LLVM) -> Any:
     """`y = x`."""
     if isinstance(x, _LISTS):
-        return blas_lists.run(copy_batch, locals())
+        return lists.run(copy_batch, locals())
     return _run(blas.update, (x,), _needed(y), 1, 0, ("copy_batch",), target)
 
 
@@ -154,7 +155,7 @@ def gemm_bias(
 ) -> Any:
     """`C = alpha (A - a_offset)(B - b_offset) + beta C + c_offset`, from int8 or uint8 into int32."""
     if isinstance(a, _LISTS):
-        return blas_lists.run(gemm_bias, locals())
+        return lists.run(gemm_bias, locals())
     factors, special = _factors(alpha, beta)
     if factors.dtype.kind == "f" and all(abs(factor) < 2**31 and factor % 1 == 0 for factor in (alpha, beta)):
         factors = factors.astype(INT32)
@@ -207,5 +208,5 @@ def _needed(operand: Any) -> Any:
 
 def _factors(alpha: Any, beta: Any) -> tuple[Array, Special]:
     """They are passed as data, so that new values cause no compile."""
-    numbers = [blas_lists.number(factor) for factor in (alpha, beta)]
+    numbers = [lists.number(factor) for factor in (alpha, beta)]
     return np.array(numbers), Special.of(*numbers)

@@ -5,9 +5,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..core.errors import ArgumentError
-from ..schedules.problem import Structure
+from ...core.errors import ArgumentError
+from ...schedules.problem import Structure
 
+OP = "grouped_matmul"
 _LISTS = (list, tuple)
 
 
@@ -27,7 +28,8 @@ class Problems(NamedTuple):
     extras: Any = None
     centring: Any = None  # what the zero points come to: the arguments of `integers.centred`
     structure: Any = Structure()
-    name: Any = "grouped_matmul"  # for errors
+    reading: Any = 0  # bits of `Reading`, beside the transposes
+    name: Any = OP  # for errors
 
     @staticmethod
     def of(name: str, a: Any, b: Any, out: Any, *options: Any) -> "Problems":
@@ -61,7 +63,7 @@ class Problems(NamedTuple):
         """Some problems that have the same flags and epilogue."""
         some = Problems(*[tuple([x[i] for i in indices]) if type(x) is tuple else x for x in self])
         first = self.at(indices[0])
-        flips = {"transpose_a": bool(first.transpose_a), "transpose_b": bool(first.transpose_b)}
+        flips = {"transpose_a": first.transpose_a, "transpose_b": first.transpose_b}
         return some._replace(**flips, epilogue=first.epilogue, structure=first.structure)
 
 
