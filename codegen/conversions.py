@@ -1,6 +1,6 @@
-"""Converts vectors of real numbers between dtypes. In registers, 16-bit floats and int4 are raw bits."""
+"""Converts vectors of real numbers between dtypes. In registers, short floats and int4 are raw bits."""
 
-from ..core.dtypes import BFLOAT16, FLOAT16, FLOAT32, HALVES, INT4, INT8, DType, limits, parts
+from ..core.dtypes import BFLOAT16, FLOAT8, FLOAT16, FLOAT32, INT4, INT8, SHORT_FLOATS, DType, limits, parts
 from .maths import at_least, at_most, intrinsic
 from .values import Type, Value, choose
 
@@ -15,15 +15,15 @@ def convert(x: Value, source: DType, target: DType) -> Value:
     """As NumPy's `astype`, but floats saturate on their way to integers."""
     if source == target:
         return x
-    if source in HALVES:
-        return convert(_from_float16(x) if source == FLOAT16 else _from_bfloat16(x), FLOAT32, target)
+    if source in SHORT_FLOATS:
+        return convert(_SHORT[source][0](x), FLOAT32, target)
     if source == INT4:
         return convert(x.shifted("shl", 4).shifted("ashr", 4), INT8, target)
     if target.kind == "b":
         return x.compare("ne", 0)
-    if target in HALVES:
+    if target in SHORT_FLOATS:
         single = _rounded_to_odd(x) if x.type.scalar == "double" else convert(x, source, FLOAT32)
-        return _to_bfloat16(single) if target == BFLOAT16 else _to_float16(single)
+        return _SHORT[target][1](single)
     type = lane_type(target).vector(x.type.lanes)
     if x.type.is_float and not type.is_float:
         x = _saturated(x, target)
@@ -66,7 +66,7 @@ def _to_bfloat16(x: Value) -> Value:
 
 def _converts_float16(x: Value) -> bool:
     """Without the instructions, LLVM would call a library that may not be there."""
-    return bool({"f16c", "neon"} & set(x.function.cpu.features))
+    return bool(x.function.cpu.is_gpu or {"f16c", "neon"} & set(x.function.cpu.features))
 
 
 def _from_float16(x: Value) -> Value:
@@ -91,9 +91,35 @@ def _to_float16(x: Value) -> Value:
     return _as(magnitude | _as(x, "i32").shifted("lshr", 16) & 0x8000, "i16", "trunc")
 
 
+def _from_float8(x: Value) -> Value:
+    """It is e4m3, which has no infinity, and a NaN where the largest number would be."""
+    bits = _as(x, "i32", "zext")
+    size = bits & 0x7F
+    tiny = _as(_as(size, "float", "sitofp") * 2.0**-9, "i32")
+    magnitude = choose(size < 8, tiny, choose(size < 0x7F, size.shifted("shl", 20) + (120 << 23), 0x7FC00000))
+    return _as(magnitude | (bits ^ size).shifted("shl", 24), "float")
+
+
+def _to_float8(x: Value) -> Value:
+    """What would round to above 448 is NaN, as in `ml_dtypes`."""
+    size = intrinsic("fabs", x)
+    bits = _as(size, "i32")
+    normal = (bits + (bits.shifted("lshr", 20) & 1) + (0x7FFFF - (120 << 23))).shifted("lshr", 20)
+    tiny = _as(size + 2.0**14, "i32") & 0xF
+    magnitude = choose(size <= 464, choose(size < 2.0**-6, tiny, normal), 0x7F)
+    return _as(magnitude | _as(x, "i32").shifted("lshr", 24) & 0x80, "i8", "trunc")
+
+
 def _rounded_to_odd(x: Value) -> Value:
     """A double as a float that rounds to 16 bits as the double itself would."""
     single = _as(x, "float", "fptrunc")
     back = _as(single, "double", "fpext")
     towards_zero = _as(single, "i32") - _as(intrinsic("fabs", back) > intrinsic("fabs", x), "i32", "zext")
     return _as(towards_zero | _as(back.compare("ne", x), "i32", "zext"), "float")
+
+
+_SHORT = {
+    FLOAT16: (_from_float16, _to_float16),
+    BFLOAT16: (_from_bfloat16, _to_bfloat16),
+    FLOAT8: (_from_float8, _to_float8),
+}

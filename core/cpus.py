@@ -4,6 +4,7 @@ import functools
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import ClassVar
 
 import llvmlite.binding as llvm
 
@@ -92,6 +93,7 @@ class CPU:
     features: tuple[str, ...]
     l1_bytes: int = 32 * 1024
     l2_bytes: int = 512 * 1024
+    is_gpu: ClassVar[bool] = False
 
     @property
     def architecture(self) -> str:

@@ -14,18 +14,26 @@ Array: TypeAlias = NDArray[Any]
 FLOAT16, FLOAT32, FLOAT64 = (np.dtype(f"float{bits}") for bits in (16, 32, 64))
 INT8, INT16, INT32, INT64 = (np.dtype(f"int{bits}") for bits in (8, 16, 32, 64))
 UINT8, BFLOAT16, INT4 = np.dtype("uint8"), np.dtype(ml_dtypes.bfloat16), np.dtype(ml_dtypes.int4)
+FLOAT8 = np.dtype(ml_dtypes.float8_e4m3fn)
 HALVES, BYTES = (FLOAT16, BFLOAT16), (INT8, UINT8)
+SHORT_FLOATS = (*HALVES, FLOAT8)  # their arithmetic is done in float32
 
 # Products are summed in these types.
 COMPUTED = tuple(map(np.dtype, ("float32", "float64", "complex64", "complex128", "int32", "int64")))
 # Kernels read and write these too, converting as they go.
-STORED = (*COMPUTED, *HALVES, *BYTES, INT4, *map(np.dtype, ("bool", "int16", "uint16", "uint32", "uint64")))
+STORED = (
+    *COMPUTED,
+    *SHORT_FLOATS,
+    *BYTES,
+    INT4,
+    *map(np.dtype, ("bool", "int16", "uint16", "uint32", "uint64")),
+)
 
 # NumPy has several equal spellings of one type, such as long and long long.
 _CANONICAL = {dtype: dtype for dtype in STORED}
 # For the types that NumPy does not know, the one of its own whose rules they follow.
-_STAND_INS = {BFLOAT16: FLOAT16, INT4: INT8}
-_WIDENED = {FLOAT16: FLOAT32, BFLOAT16: FLOAT32, INT4: INT8}
+_STAND_INS = {BFLOAT16: FLOAT16, FLOAT8: FLOAT16, INT4: INT8}
+_WIDENED = {**dict.fromkeys(SHORT_FLOATS, FLOAT32), INT4: INT8}
 
 
 def listed(dtypes: tuple[DType, ...]) -> str:
@@ -62,7 +70,7 @@ def promoted(*operands: DType | complex) -> DType:
     result = np.result_type(*(_STAND_INS.get(x, x) if isinstance(x, np.dtype) else x for x in operands))
     if result == FLOAT16 and BFLOAT16 in dtypes:
         return FLOAT32 if FLOAT16 in dtypes else BFLOAT16
-    return result
+    return FLOAT8 if result == FLOAT16 and FLOAT8 in dtypes and not dtypes & {FLOAT16, *BYTES} else result
 
 
 def limits(dtype: DType) -> tuple[int, int]:

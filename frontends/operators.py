@@ -57,8 +57,10 @@ def dense(
     return call(products.dense, (x, _needed(w)), (out_dtype,), out, target)
 
 
-def einsum(subscripts: Any, *operands: Any, out: Any = None, target: TargetLike = LLVM) -> Any:
-    """As `np.einsum`, in the cheapest order. Each operand may instead be followed by its labels."""
+def einsum(
+    subscripts: Any, *operands: Any, optimize: Any = True, out: Any = None, target: TargetLike = LLVM
+) -> Any:
+    """As `np.einsum`, in the cheapest order whatever `optimize` is. Labels may follow each operand."""
     if not isinstance(subscripts, str):
         subscripts, operands = _interleaved((subscripts, *operands))
     if not operands:

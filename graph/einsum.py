@@ -13,11 +13,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..core.dtypes import promoted
+from ..core.dtypes import FLOAT32, SHORT_FLOATS, DType, promoted
 from ..core.errors import ArgumentError, ShapeError
 from ..core.sizes import MAX_RANK, show
 from ..core.symbols import Size
-from . import layout, products
+from . import layout, pointwise, products
 from .value import Value
 
 MAX_OPERANDS = 64
@@ -53,11 +53,13 @@ class Term(NamedTuple):
             return self
         if len(axes) == len(self.labels) > 1 and self.guess(self.labels) >= _LONG:
             return self.summed_to(self.labels[0]).summed_to("")
-        total = self.value.sum(axes)
-        return Term(
-            _among(self.labels, kept),
-            total if total.dtype == self.value.dtype else total.astype(self.value.dtype),
-        )
+        terms = _unrounded(self.value)
+        return Term(_among(self.labels, kept), pointwise.cast(terms.sum(axes), terms.dtype))
+
+
+def _unrounded(x: Value) -> Value:
+    """Short floats are rounded once, at the very end."""
+    return pointwise.widen(x) if x.dtype in SHORT_FLOATS else x
 
 
 def einsum(subscripts: str, *operands: Value) -> Value:
@@ -88,9 +90,9 @@ def einsum(subscripts: str, *operands: Value) -> Value:
         while others:
             second = others.pop()
             later = "".join(term.labels for term in (*terms, *others))
-            first = _contract(second, first, later + output, None if terms or others else output)
+            first = _contract(second, first, later + output, None if terms or others else output, dtype)
         terms.append(first)
-    return terms[0].summed_to(output).arranged(output)
+    return pointwise.narrow(terms[0].summed_to(output).arranged(output), dtype)
 
 
 def _among(labels: str, kept: Sequence[str]) -> str:
@@ -160,25 +162,26 @@ def _order(terms: Sequence[Term], output: str) -> list[tuple[int, ...]]:
     return np.einsum_path(subscripts, *hollow, optimize=(method, 2**62))[0][1:]
 
 
-def _contract(a: Term, b: Term, kept: str, wanted: str | None) -> Term:
+def _contract(a: Term, b: Term, kept: str, wanted: str | None, dtype: DType) -> Term:
     """The result is laid out in the order `wanted`, or else much as the larger operand is."""
     a, b = a.summed_to(kept + b.labels), b.summed_to(kept + a.labels)
     larger, smaller = sorted((a, b), key=lambda term: -term.guess(term.labels))
     inner = "".join(label for label in larger.labels if label not in kept)
     if len(inner) > 1 and set(inner) == {*a.labels, *b.labels} and larger.guess(inner) >= _LONG:
-        return _contract(a, b, inner[0], None).summed_to("")
+        return _contract(a, b, inner[0], None, dtype).summed_to("")
     order = (
         _natural_order(larger.labels, smaller.labels, inner)
         if wanted is None
         else _among(wanted, a.labels + b.labels)
     )
     if not inner:
-        return Term(order, a.arranged(order) * b.arranged(order))
+        return Term(order, _unrounded(a.arranged(order)) * _unrounded(b.arranged(order)))
     rows, columns = _side(a, b, order, inner), _side(b, a, order, inner)
     if rows and order.endswith(rows):  # vectors lie along the columns
         a, b, rows, columns = b, a, columns, rows
     batch = [label for label in order if label not in rows + columns]
-    product = products.matmul(a.arranged([*batch, rows, inner]), b.arranged([*batch, inner, columns]))
+    short = (FLOAT32 if wanted is None else dtype) if dtype in SHORT_FLOATS else None
+    product = products.matmul(a.arranged([*batch, rows, inner]), b.arranged([*batch, inner, columns]), short)
     shape = (*product.shape[:-2], *map(a.size, rows), *map(b.size, columns))
     result = Term("".join(batch) + rows + columns, product.reshape(shape)).arranged(order)
     return Term(order, result if wanted is not None else layout.preferred_order(result))

@@ -32,7 +32,9 @@ def _functions(graph: "Graph") -> dict[str, Callable[..., Value]]:
             name: getattr(layout, name)
             for name in ("transpose", "reshape", "squeeze", "expand_dims", "broadcast_to")
         },
-        "einsum": lambda subscripts, *operands: einsum.einsum(subscripts, *map(lift, operands)),
+        "einsum": lambda subscripts, *operands, optimize=True: einsum.einsum(
+            subscripts, *map(lift, operands)
+        ),
         "swapaxes": layout.swap_axes,
         "cumsum": lines.cumsum,
         "where": lambda condition, x, y: pointwise.apply("where", condition, x, y),

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import DTypeLike
 
-from ..core.dtypes import FLOAT32, FLOAT64, HALVES, DType, as_dtype, limits, promoted, widened
+from ..core.dtypes import FLOAT32, FLOAT64, SHORT_FLOATS, DType, as_dtype, limits, promoted, widened
 from ..core.errors import ArgumentError, DTypeError
 from ..core.sizes import show
 from ..core.symbols import Symbol
@@ -98,7 +98,7 @@ def widen(x: Value) -> Value:
 
 def narrow(x: Value, dtype: DType) -> Value:
     """The result of arithmetic on operands of this dtype."""
-    if dtype not in HALVES or x.dtype != FLOAT32:
+    if dtype not in SHORT_FLOATS or x.dtype != FLOAT32:
         return x
     return x.graph.add("cast", (x,), x.shape, dtype, implied=True)
 

@@ -10,9 +10,9 @@ from ..core.dtypes import (
     COMPUTED,
     FLOAT32,
     FLOAT64,
-    HALVES,
     INT32,
     INT64,
+    SHORT_FLOATS,
     DType,
     as_dtype,
     limits,
@@ -104,7 +104,7 @@ def weight_dtype(b: Value) -> DType | None:
 
 
 def result_dtype(what: str, a: DType, b: DType | None, out_dtype: DTypeLike | None) -> DType:
-    b = (a if a in HALVES else FLOAT32) if b is None else b
+    b = (a if a in SHORT_FLOATS else FLOAT32) if b is None else b
     dtype = promoted(a, b) if out_dtype is None else as_dtype(out_dtype, f"{what}: out_dtype")
     for operand in (a, b):
         if not np.can_cast(widened(operand), INT64 if _saturates(dtype) else widened(dtype), "same_kind"):
@@ -141,4 +141,4 @@ def stored(x: Value, dtype: DType, asked: bool) -> Value:
         return x
     if widened(dtype).kind in "iu" and (x.dtype.kind == "f" or (asked and dtype.itemsize < x.dtype.itemsize)):
         return pointwise.saturate(x, dtype)
-    return pointwise.narrow(x, dtype) if dtype in HALVES and x.dtype == FLOAT32 else x.astype(dtype)
+    return pointwise.narrow(x, dtype) if dtype in SHORT_FLOATS and x.dtype == FLOAT32 else x.astype(dtype)

@@ -20,11 +20,14 @@ MOST_STAGES = 12
 def chained(jobs: Sequence[Job], choose: Callable[[Job, str, Any], Contest]) -> Iterator[Job]:
     """`choose(job, op, problem)` holds a contest on a job's behalf."""
     last_use = {tensor.storage: index for index, job in enumerate(jobs) for tensor in job.tensors}
+    first_use = {tensor.storage: index for index, job in [*enumerate(jobs)][::-1] for tensor in job.tensors}
     run: list[Job] = []
 
     def flushed(end: int) -> Iterator[Job]:
         inner = [job.result.storage for job in run if job.result and job.result.storage.in_arena]
-        inner = [storage for storage in inner if last_use[storage] < end]
+        inner = [
+            storage for storage in inner if end - len(run) <= first_use[storage] <= last_use[storage] < end
+        ]
         members = [_alone(job, choose) for job in run] if inner and len(run) > 1 else []
         if members and all(members):
             yield _chain([member for member in members if member], inner, choose)

@@ -9,10 +9,11 @@ from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
+from ..codegen import maths
 from ..codegen.builder import Function
 from ..codegen.formulas import FORMULAS
 from ..codegen.kernel import Frame, Kernel, Launch
-from ..codegen.values import Index, Value, ceil_div, maximum, minimum, select
+from ..codegen.values import Index, Value, ceil_div, choose, maximum, minimum, select
 from ..codegen.vectors import Vectors
 from ..core.cpus import CPU
 from ..core.dtypes import DType
@@ -133,8 +134,12 @@ class Solver:
             return rests
         if vectors.parts == 1:
             return [rest / diagonal for rest in rests]
-        inverse = FORMULAS["divide"](vectors, self.f.vector(diagonal.type, [1, 0] * vectors.width), diagonal)
-        return [multiply(vectors, inverse, rest) for rest in rests]
+        # The reciprocal of a subnormal number would overflow.
+        size = maths.intrinsic("fabs", diagonal)
+        tiny = maths.at_least(vectors.part(size, 0), vectors.part(size, 1)) < 2.0**-100
+        boost, one = choose(tiny, self.f.value(2.0**64, size.type), 1), [1, 0] * vectors.width
+        inverse = FORMULAS["divide"](vectors, self.f.vector(diagonal.type, one), diagonal * boost)
+        return [multiply(vectors, inverse, rest) * boost for rest in rests]
 
     def _place(self, done: Index, height: Index) -> tuple[Index, Index]:
         """With so many rows solved: the first of the next rows, and the first of the solved ones."""

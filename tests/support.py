@@ -22,7 +22,7 @@ DTYPES = (*FLOATS, "int32", "int64")
 HAS_MKL = any(importlib.metadata.distributions(name="mkl"))
 needs_mkl = pytest.mark.skipif(not HAS_MKL, reason="MKL is not installed")
 
-PRODUCT_ROWS = {row.name: row for row in table.rows() if row.op == "batch_matmul"}
+PRODUCT_ROWS = {row.name: row for row in table.rows() if (row.op, row.kind) == ("batch_matmul", "llvm")}
 # The row for constant weights needs another kind of graph, so `run` makes B a constant for it.
 PACKED = "batch_matmul.llvm.packed"
 LANES = "batch_matmul.llvm.lanes"  # it takes one layout alone, which `test_einsum` covers

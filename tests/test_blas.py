@@ -18,6 +18,7 @@ from support import (
     normals,
     poison_scratch,
     python,
+    traced,
 )
 
 import stratagemm as sg
@@ -361,3 +362,32 @@ def test_mkl_gets_each_stack_in_one_call():
             getattr(sg.blas, name + "_batch")(*arrays, target="llvm -libs=mkl")
     """
     assert python(code, MKL_VERBOSE=1).count("_BATCH_STRIDED") == 4
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize(("alpha", "k"), [(0, 2), (1, 0)])
+def test_a_triangle_with_nothing_to_sum_keeps_its_old_value_for_later_ops(alpha, k, target):
+    a, c = integers((3, 2, k), "f8"), integers((3, 2, 2), "f8")
+    graph = traced(lambda a, c: sg.blas.syrk_batch(a, c, alpha=alpha, beta=1) + 1, a, c)
+    np.testing.assert_array_equal(sg.compile(graph, target)(a, c), c + 1)
+
+
+def test_a_refused_flag_does_not_spoil_an_equal_good_one():
+    with pytest.raises(sg.ArgumentError):
+        sg.blas.trsm_batch(np.ones((2, 2)), np.ones((2, 2)), unit_diagonal=1.0)
+    assert sg.blas.trsm_batch(np.ones((2, 2)), np.ones((2, 2)), unit_diagonal=True)[1, 0] == 0
+
+
+def test_values_at_the_edges():
+    y, tiny, one = np.ones(1, complex), np.full((1, 1), 1e-40, "c8"), np.ones((1, 1), "i1")
+    assert sg.blas.axpy_batch([np.array([complex(np.inf, 1)])], [y])[0] == complex(np.inf, 1)
+    np.testing.assert_allclose(sg.blas.trsm_batch(tiny, tiny.copy()), 1, 1e-6)
+    assert sg.blas.gemm_bias(one, one, alpha=2 + 0j) == 2
+    with pytest.raises(sg.ArgumentError, match="c_offset must fit"):
+        sg.blas.gemm_bias(one, one, c_offset=2**40)
+
+
+def test_a_list_with_one_graph_value_writes_nothing():
+    a, c = np.ones((2, 2)), np.zeros((2, 2))
+    sg.blas.syrk_batch([a, a], [c, sg.Graph().input("c", (2, 2), "f8")])
+    assert not c.any()

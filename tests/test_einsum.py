@@ -138,3 +138,14 @@ def test_bad_subscripts(subscripts, message):
     with pytest.raises(sg.Error, match=message):
         sg.einsum(subscripts, np.ones((2, 3)), np.ones((2, 3)), out=out)
     assert (out == 7).all()
+
+
+@pytest.mark.parametrize("half", ["float16", "bfloat16"])
+def test_16_bit_floats_are_rounded_only_at_the_end(half):
+    x = np.full((2, 40000), 2, half)
+    x[1], x[0, :25] = -2, 4
+    assert sg.einsum("ij,ij", x, np.ones_like(x)) == sg.einsum("ij->", x) == 50
+    big, tiny = np.full((32, 32), 128, half), np.full((32, 32), 2**-14, half)
+    result = sg.einsum("ij,jk,kl", big, big, tiny, optimize=True)
+    assert result.dtype == half
+    assert (result == 1024).all()

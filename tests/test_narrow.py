@@ -40,6 +40,7 @@ X86 = cpus.host().architecture == "x86_64"
 TYPES = [
     *((half, half, c) for half in HALVES for c in (half, "float32")),
     *((a, "int8", c) for a in ("uint8", "int8") for c in ("int32", "int8", "uint8", "float32", "bfloat16")),
+    ("float8_e4m3fn", "float8_e4m3fn", "float16"),
     ("uint8", "uint8", "int32"),
     ("int8", "uint8", "int64"),
     ("bfloat16", "int4", "float32"),
@@ -60,14 +61,15 @@ def same_bits(result, wanted):
 
 
 @pytest.mark.parametrize("target", ["llvm", *["llvm -mcpu=x86-64"] * X86])
-@pytest.mark.parametrize("half", HALVES)
+@pytest.mark.parametrize("half", [*HALVES, "float8_e4m3fn"])
 def test_conversions_agree_with_numpy_on_every_value_and_tie(half, target):
-    every = np.arange(2**16, dtype=np.uint16).view(half)
+    size = np.dtype(half).itemsize
+    every = np.arange(256**size, dtype=f"u{size}").view(half)
     with np.errstate(all="ignore"):
         wide = every.astype("f4")
         assert same_bits(sg.astype(every, "f4", target=target), wide)
         ties = (wide[:-1].astype(float) + wide[1:]) / 2
-        ties = np.append(ties, [65520.0, 1e30, -1e30, 3.4e38])
+        ties = np.append(ties, [464.0, 65520.0, 1e30, -1e30, 3.4e38])
         for dtype in ("f4", "f8"):
             around = np.concatenate(
                 [np.nextafter(ties.astype(dtype), np.array(x, dtype)) for x in (-np.inf, np.inf)]

@@ -12,7 +12,7 @@ from stratagemm.frontends import operators
 from stratagemm.runtime import callbacks
 from stratagemm.strategy import table
 
-LIBRARY_ROWS = [row for row in table.rows() if row.provider in table.LIBRARIES]
+LIBRARY_ROWS = [row for row in PRODUCT_ROWS.values() if row.provider in table.LIBRARIES]
 SIZES = [(1, 1, 1), (3, 3, 3), (1, 512, 128), (512, 1, 128), (32, 32, 32), (700, 900, 1100), ("m", "n", "k")]
 # How each public operator is given an m by k and a k by n operand.
 SPELLINGS = {

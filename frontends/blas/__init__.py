@@ -157,12 +157,9 @@ def gemm_bias(
     if isinstance(a, _LISTS):
         return lists.run(gemm_bias, locals())
     factors, special = _factors(alpha, beta)
-    if factors.dtype.kind == "f" and all(abs(factor) < 2**31 and factor % 1 == 0 for factor in (alpha, beta)):
+    if factors.dtype.kind == "f" and all(abs(factor) < 2**31 and factor % 1 == 0 for factor in factors):
         factors = factors.astype(INT32)
-    offsets = [
-        None if type(offset) is int and not offset else _needed(offset)
-        for offset in (a_offset, b_offset, c_offset)
-    ]
+    offsets = map(_offset, "abc", (a_offset, b_offset, c_offset))
     return update(blas.gemm_bias, (_needed(a), _needed(b), factors, *offsets), c, (special,), target)
 
 
@@ -190,7 +187,7 @@ def _run(
     return update(op, (*map(_needed, inputs), factors), output, (special, *flags), target)
 
 
-@functools.lru_cache(maxsize=256)
+@functools.lru_cache(maxsize=256, typed=True)
 def _prepared(
     op: eager.Op, inputs: int, allocates: bool, alpha: Any, beta: Any, target: str, *flags: Any
 ) -> tuple[Callable[..., Any], Array]:
@@ -198,6 +195,12 @@ def _prepared(
     return eager.entry(
         op, target, *[eager.ARRAY] * (inputs + 1), None if allocates else eager.OLD, special, *flags
     ), factors
+
+
+def _offset(name: str, given: Any) -> Any:
+    if isinstance(given, int | np.integer) and not -(2**31) <= given < 2**31:
+        raise ArgumentError(f"gemm_bias: {name}_offset must fit in int32, got {given}")
+    return None if type(given) is int and not given else _needed(given)
 
 
 def _needed(operand: Any) -> Any:

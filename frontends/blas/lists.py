@@ -34,7 +34,7 @@ def number(factor: Any) -> complex:
     """A float, unless it has an imaginary part."""
     if type(factor) is float or (type(factor) is int and abs(factor) < 2**53):
         return float(factor)
-    with contextlib.suppress(TypeError, ValueError, OverflowError):
+    with contextlib.suppress(TypeError, ValueError, OverflowError, RuntimeError):
         if np.ndim(factor) == 0 and np.asarray(factor).dtype.kind in "biufcV":
             return value if (value := complex(factor)).imag else value.real
     raise ArgumentError(
@@ -49,7 +49,7 @@ def run(routine: Callable[..., Any], given: dict[str, Any]) -> Any:
     count, output, asking = len(arguments[keys[0]]), keys[-1], isinstance(target, Asking)
     for key, value in arguments.items():
         if key in ("alpha", "beta") and getattr(value, "ndim", 0) == 1:
-            value = np.asarray(value).tolist()
+            value = arrays.view(value, f"{name}: {key}").tolist()
         if isinstance(value, list | tuple):
             arguments[key] = tuple(value)
             if len(value) != count:
@@ -58,6 +58,8 @@ def run(routine: Callable[..., Any], given: dict[str, Any]) -> Any:
             raise ArgumentError(
                 f"{name}: {keys[0]} is a list, so {key} must be one too, got {type(value).__name__}"
             )
+    if not count:
+        Target.parse(target.target if asking else target)
     results = None if asking else _together(name, arguments, keys, target)
     if results is None and not any(Value in map(type, arguments[key] or ()) for key in keys):
         arguments |= {
@@ -73,6 +75,8 @@ def run(routine: Callable[..., Any], given: dict[str, Any]) -> Any:
             routine, arguments, output, count, target
         )
     if results is None:
+        graph = next(x.graph for key in keys for x in arguments[key] or () if type(x) is Value)
+        arguments[keys[0]] = tuple(map(graph.lift, arguments[keys[0]]))  # so that no problem runs at once
         return _one_by_one(routine, arguments, count, target)
     return results if given[output] is None else given[output]
 
@@ -238,8 +242,10 @@ def _dgmm(name: str, a: Any, x: Any, c: Any, side: Any) -> Problems | None:
     )
 
 
-def _axpby(name: str, x: Any, y: Any, alpha: Any, beta: Any = 1.0) -> Problems:
-    """alpha x is the product of [alpha] and x as a row."""
+def _axpby(name: str, x: Any, y: Any, alpha: Any, beta: Any = 1.0) -> Problems | None:
+    """x is the product of [1] and x as a row, unless it is complex, where 1 times inf has a NaN part."""
+    if x[0].dtype.kind == "c":
+        return None
     return Problems((_one(x[0].dtype),) * len(x), x, y, alpha=alpha, beta=beta, reading=_ALL_VECTORS)
 
 

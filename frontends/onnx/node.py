@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import onnx
 
-from ...core.dtypes import STORED, Array, DType
+from ...core.dtypes import FLOAT8, STORED, Array, DType
 from ...core.errors import ModelError
 from ...core.sizes import resolve
 from ...core.symbols import Symbol, greatest, least, quotient
@@ -19,7 +19,9 @@ from ...graph.value import Value
 Converter = Callable[["Node"], Value | Sequence[Value]]
 CONVERTERS: dict[str, Converter] = {}
 
-_DTYPES: dict[int, DType] = {onnx.helper.np_dtype_to_tensor_dtype(dtype): dtype for dtype in STORED}
+_DTYPES: dict[int, DType] = {
+    onnx.helper.np_dtype_to_tensor_dtype(dtype): dtype for dtype in STORED if dtype != FLOAT8
+}
 _MOST_ELEMENTS = 2**26  # in a value that is worked out on import
 
 
