@@ -3,6 +3,7 @@
 from stratagemm import blas
 from stratagemm.core.errors import (
     ArgumentError,
+    DeviceError,
     DTypeError,
     Error,
     ModelError,
@@ -52,6 +53,7 @@ from stratagemm.frontends.weights import pack, pack_int4, quantize_int4
 from stratagemm.graph.ir import Graph
 from stratagemm.graph.value import Value
 from stratagemm.lowering.module import Module, compile
+from stratagemm.runtime.cuda.arrays import DeviceArray
 from stratagemm.strategy.explanation import Explanation
 from stratagemm.strategy.table import register
 
@@ -59,6 +61,8 @@ __version__ = "0.1.0"
 __all__ = [
     "ArgumentError",
     "DTypeError",
+    "DeviceArray",
+    "DeviceError",
     "Error",
     "Explanation",
     "Graph",

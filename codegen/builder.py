@@ -41,6 +41,10 @@ class Unit:
         """Define a global of zeroed bytes."""
         self._globals[name] = f"@{name} = dso_local global [{size} x i8] zeroinitializer, align 128"
 
+    def declare(self, text: str) -> None:
+        """Something that is defined elsewhere."""
+        self._globals[text] = text
+
     def __str__(self) -> str:
         cpu = self.cpu
         tuning = GENERIC[cpu.architecture] if cpu.name == "generic" else cpu.name
@@ -53,7 +57,7 @@ class Unit:
             f'target triple = "{cpu.triple}"',
             *self._globals.values(),
             *map(str, self._functions),
-            attributes,
+            "attributes #0 = { nounwind convergent }" if cpu.is_gpu else attributes,
         ]
         return "\n\n".join(parts) + "\n"
 
@@ -76,15 +80,22 @@ class Function:
     def __init__(self, unit: Unit, name: str, result: Type, parameters: Sequence[Type], public: bool) -> None:
         self.unit, self.cpu, self.name, self.result, self.public = unit, unit.cpu, name, result, public
         self.parameters = [Value(self, type, f"%p{index}") for index, type in enumerate(parameters)]
+        self.convention = self.attributes = ""
         self._slots: list[str] = []
         self._lines: list[str] = []
         self._numbers = itertools.count()
 
     def __str__(self) -> str:
         linkage = "" if self.public else "internal "
-        head = f"define {linkage}{self.result} @{self.name}({', '.join(map(str, self.parameters))}) #0 {{"
+        signature = f"{self.result} @{self.name}({', '.join(map(str, self.parameters))})"
+        head = f"define {linkage}{self.convention}{signature} #0{self.attributes} {{"
         end = "  ret void" if self.result == VOID else "  unreachable"
         return "\n".join([head, *self._slots, *self._lines, end, "}"])
+
+    def parameter(self, type: Type) -> Value:
+        """Adds one."""
+        self.parameters.append(Value(self, type, f"%p{len(self.parameters)}"))
+        return self.parameters[-1]
 
     def emit(self, type: Type, instruction: str) -> Value:
         name = f"%v{next(self._numbers)}"

@@ -6,18 +6,22 @@ import os
 import threading
 import weakref
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import llvmlite.binding as llvm
 
 from ..core.cpus import CPU, GENERIC
+from ..core.errors import UnavailableError
+from ..core.gpus import REMEDY
+from .maths import LIBDEVICE_PREFIX
 
 llvm.initialize_all_targets()
 llvm.initialize_all_asmprinters()
 VERSION = ".".join(map(str, llvm.llvm_version_info))
 
 # Branching to a 32-bit division triples the blocks that LLVM must compile, round code that is never hot.
-_TUNING = {"x86_64": ["-idivq-to-divl"], "aarch64": []}
+_TUNING = {"x86_64": ["-idivq-to-divl"], "aarch64": [], "nvptx64": []}
 
 # A fork waits for this lock, so that no child inherits LLVM in the middle of a job.
 lock = threading.RLock()
@@ -25,6 +29,9 @@ os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_
 
 
 def object_code(ir: str, cpu: CPU, opt_level: int) -> bytes:
+    """For a GPU it is PTX, which the driver compiles."""
+    if cpu.is_gpu:
+        return assembly(ir, cpu, opt_level).encode()
     with _optimised(ir, cpu, opt_level) as (module, machine):
         return bytes(machine.emit_object(module))
 
@@ -78,9 +85,31 @@ def _optimised(ir: str, cpu: CPU, opt_level: int) -> Iterator[tuple[Any, Any]]:
         llvm.create_pipeline_tuning_options(0) as options,
         llvm.create_pass_builder(machine, options) as builder,
     ):
+        if f"@{LIBDEVICE_PREFIX}" in ir:
+            _link_libdevice(module, context, builder)
         module.verify()  # bad IR would abort the process
         _passes().run(module, builder)
         yield module, machine
+
+
+def _link_libdevice(module: Any, context: Any, builder: Any) -> None:
+    try:
+        from cuda.pathfinder import find_bitcode_lib
+
+        path = Path(find_bitcode_lib("device"))
+    except (ImportError, RuntimeError) as error:
+        raise UnavailableError(f"libdevice, for trigonometry and powers, was not found. {REMEDY}") from error
+    kernels = {function.name for function in module.functions if not function.is_declaration}
+    library = llvm.parse_bitcode(path.read_bytes(), context)
+    library.triple, library.data_layout = module.triple, module.data_layout
+    module.link_in(library)
+    for function in module.functions:
+        if not function.is_declaration and function.name not in kernels:
+            function.linkage = "internal"
+    passes = llvm.create_new_module_pass_manager()
+    passes.add_always_inliner_pass()
+    passes.add_global_dead_code_eliminate_pass()
+    passes.run(module, builder)
 
 
 @functools.cache
@@ -95,7 +124,7 @@ def _passes() -> Any:
 
 def _target_machine(cpu: CPU, opt_level: int) -> Any:
     return llvm.Target.from_triple(cpu.triple).create_target_machine(
-        cpu=GENERIC[cpu.architecture],
+        cpu=cpu.name if cpu.is_gpu else GENERIC[cpu.architecture],
         features=",".join([*(f"+{feature}" for feature in cpu.features), *_TUNING[cpu.architecture]]),
         opt=opt_level,
         reloc="pic",

@@ -14,7 +14,7 @@ from .values import PTR, WORD, Type, Value, choose
 
 LN2 = math.log(2)
 # Code refers to no outside symbol, which could abort the loader. It fills in a table of these instead.
-LIBM_TABLE = "libm"
+LIBM_TABLE, LIBDEVICE_PREFIX = "libm", "__nv_"
 _LIBM_NAMES = (
     "sin cos tan asin acos atan sinh cosh asinh acosh atanh expm1 log1p pow fmod floor ceil rint trunc"
 )
@@ -222,15 +222,20 @@ def gelu_tanh(x: Value) -> Value:
 
 def rounded(how: str, x: Value) -> Value:
     """`how` is floor, ceil, rint or trunc."""
-    return intrinsic(how, x) if {"sse4.1", "neon"} & set(x.function.cpu.features) else from_libm(how, x)
+    cpu = x.function.cpu
+    return intrinsic(how, x) if cpu.is_gpu or {"sse4.1", "neon"} & set(cpu.features) else from_libm(how, x)
 
 
 def from_libm(name: str, *arguments: Value) -> Value:
-    """The C library's function, a lane at a time."""
+    """The C library's function, or on a GPU that of NVIDIA's libdevice, a lane at a time."""
     f, type = arguments[0].function, arguments[0].type
-    lane, result = Type(type.scalar), f.value(0, type)
-    f.unit.reserve(LIBM_TABLE, len(LIBM) * WORD)
-    symbol = f.address_of(LIBM_TABLE).word(LIBM.index(name + "f" * (type.bits == 32)), PTR)
+    lane, result, name = Type(type.scalar), f.value(0, type), name + "f" * (type.bits == 32)
+    symbol: Value | str = LIBDEVICE_PREFIX + name
+    if f.cpu.is_gpu:
+        f.unit.declare(f"declare {lane} @{symbol}({', '.join([str(lane)] * len(arguments))})")
+    else:
+        f.unit.reserve(LIBM_TABLE, len(LIBM) * WORD)
+        symbol = f.address_of(LIBM_TABLE).word(LIBM.index(name), PTR)
     for index in range(type.lanes):
         scalars = (f.emit(lane, f"extractelement {argument}, i32 {index}") for argument in arguments)
         result = f.emit(type, f"insertelement {result}, {f.call(lane, symbol, *scalars)}, i32 {index}")

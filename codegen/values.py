@@ -130,11 +130,16 @@ class Value:
     def cast(self, instruction: str, to: Type) -> "Value":
         return self if to == self.type else self.function.emit(to, f"{instruction} {self} to {to}")
 
-    def load(self, type: Type = I64) -> "Value":
-        return self.function.emit(type, f"load {type}, {self}, align 1")
+    def load(self, type: Type = I64, align: int = 0) -> "Value":
+        return self.function.emit(type, f"load {type}, {self}, align {align or self._alignment(type)}")
 
-    def store(self, value: "Index") -> None:
-        self.function.do(f"store {self.function.value(value)}, {self}, align 1")
+    def store(self, value: "Index", align: int = 0) -> None:
+        value = self.function.value(value)
+        self.function.do(f"store {value}, {self}, align {align or self._alignment(value.type)}")
+
+    def _alignment(self, type: Type) -> int:
+        """A GPU would go a byte at a time, and its arrays are always aligned to their numbers."""
+        return max(type.bits // 8, 1) if self.function.cpu.is_gpu else 1
 
     def word(self, index: "Index", type: Type = I64) -> "Value":
         """An entry of the table of 64-bit words that this points to."""

@@ -9,27 +9,32 @@ from .dtypes import Array, DType
 from .errors import ArgumentError, OutOfMemoryError
 
 
-def view(thing: Any, what: str) -> Array:
-    """`thing` as a plain ndarray, over the same memory where it has any."""
-    if isinstance(thing, np.ndarray):
-        if type(thing) is not np.ndarray and np.ma.is_masked(thing):
-            raise ArgumentError(f"{what} has masked elements, which a product would use. Fill them first")
-        return np.asarray(thing)
+def view(thing: Any, what: str, anywhere: bool = False) -> Array:
+    """`thing` as a plain ndarray, over the same memory where it has any. On a GPU, it gives a `Remote`."""
+    if type(thing) is np.ndarray:
+        return thing
+    if isinstance(thing, np.ndarray) and np.ma.is_masked(thing):
+        raise ArgumentError(f"{what} has masked elements, which a product would use. Fill them first")
     if getattr(thing, "requires_grad", False):
         raise ArgumentError(f"{what} requires gradients, which stratagemm does not record. Detach it first")
     # PyTorch marks a negated view with a flag that DLPack drops.
     if hasattr(thing, "resolve_neg") and thing.is_neg():
         raise ArgumentError(f"{what} is a lazily negated tensor. Call resolve_neg() on it first")
     try:
-        return dlpack.to_numpy(thing) if hasattr(thing, "__dlpack__") else np.asarray(thing)
+        if (gpu := dlpack.gpu_of(thing)) is None:
+            foreign = hasattr(thing, "__dlpack__") and not isinstance(thing, np.ndarray)
+            return dlpack.to_numpy(thing) if foreign else np.asarray(thing)
+        if anywhere:
+            return thing if isinstance(thing, np.ndarray) else dlpack.to_remote(thing, gpu)
     except (TypeError, ValueError, RuntimeError, BufferError) as error:
         raise ArgumentError(f"{what} cannot be read as an array in this machine's memory: {error}") from None
+    raise ArgumentError(f"{what} is on a GPU. Pass it as an operand for a cuda target, or copy it to the CPU")
 
 
-def writable_view(thing: Any, what: str) -> Array:
+def writable_view(thing: Any, what: str, anywhere: bool = False) -> Array:
     if not isinstance(thing, np.ndarray) and not hasattr(thing, "__dlpack__"):
         raise ArgumentError(f"{what} must be an array, got {type(thing).__name__}")
-    array = view(thing, what)
+    array = view(thing, what, anywhere)
     if not array.flags.writeable:
         raise ArgumentError(f"{what} is read-only")
     if (
@@ -46,7 +51,11 @@ def is_plain(array: Array) -> bool:
 
 
 def plain(array: Array) -> Array:
-    return array if is_plain(array) else copy(array, array.dtype.newbyteorder("="))
+    if is_plain(array):
+        return array
+    if isinstance(array, dlpack.Remote):
+        raise ArgumentError(f"an array on a GPU must be aligned to its dtype, and {array} is not")
+    return copy(array, array.dtype.newbyteorder("="))
 
 
 def copy(array: Array, dtype: DType) -> Array:

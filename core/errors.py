@@ -29,7 +29,11 @@ class SelectionError(Error, ValueError):
 
 
 class UnavailableError(Error, RuntimeError):
-    """A library or a CPU feature that this machine lacks."""
+    """A library, a CPU feature or a GPU that this machine lacks."""
+
+
+class DeviceError(Error, RuntimeError):
+    """A GPU, its driver or one of its libraries failed, or a kernel gave a wrong result on it."""
 
 
 class OutOfMemoryError(Error, MemoryError):

@@ -1,5 +1,6 @@
 """Targets, as strings such as `llvm -libs=mkl -mcpu=znver3`, as dicts or as JSON."""
 
+import functools
 import json
 import re
 import shlex
@@ -7,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
-from . import cpus
+from . import cpus, gpus
 from .errors import TargetError, unknown
 
 LIBRARIES = {"llvm": ("mkl", "cblas"), "cuda": ("cublas", "cudnn")}
@@ -28,7 +29,7 @@ class Target:
 
     kind: str
     libs: tuple[str, ...]
-    cpu: cpus.CPU
+    cpu: cpus.CPU  # or GPU
     num_cores: int | None
     opt_level: int
     text: str
@@ -40,6 +41,10 @@ class Target:
     def parse(description: "TargetLike") -> "Target":
         if isinstance(description, Target):
             return description
+        return _parsed_text(description) if isinstance(description, str) else Target._parsed(description)
+
+    @staticmethod
+    def _parsed(description: object) -> "Target":
         kind, options = _read(description)
         libs = _items(options.get("libs", ""))
         for library in libs:
@@ -47,19 +52,18 @@ class Target:
                 raise TargetError(unknown(f"{kind} library", library, LIBRARIES[kind]))
             if libs.count(library) > 1:
                 raise TargetError(f"-libs names {library} twice")
-        if not re.fullmatch(r"sm_\d{2,3}[af]?", options.get("arch", "sm_80")):
-            raise TargetError(f"-arch must look like sm_90, got {options['arch']!r}")
         opt_level = _number(options, "opt-level", 0, 3)
         return Target(
             kind=kind,
             libs=libs,
-            cpu=_cpu(options),
+            cpu=gpus.named(options.get("arch")) if kind == "cuda" else _cpu(options),
             num_cores=_number(options, "num-cores", 1, MAX_THREADS),
             opt_level=2 if opt_level is None else opt_level,
             text=" ".join([kind, *(f"-{key}={shlex.quote(value)}" for key, value in options.items())]),
         )
 
 
+_parsed_text = functools.lru_cache(maxsize=256)(Target._parsed)
 TargetLike: TypeAlias = Target | str | Mapping[str, Any]
 
 

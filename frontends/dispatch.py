@@ -32,6 +32,14 @@ class Asking:
     target: TargetLike
 
 
+def gpu_target(target: Any) -> Target | None:
+    """The target, if it is for a GPU."""
+    if target is DEFAULT_TARGET:
+        return None
+    parsed = Target.parse(target.target if isinstance(target, Asking) else target)
+    return parsed if parsed.cpu.is_gpu else None
+
+
 def call(
     op: eager.Op, operands: Sequence[Any], options: Sequence[Any], out: Any, target: Any, weak: bool = False
 ) -> Any:
@@ -69,7 +77,7 @@ def update(op: eager.Op, operands: Sequence[Any], output: Any, options: Sequence
     """`op(*operands, output, *options)`, where an array for the output gets the result in place."""
     if output is None or any(type(thing) is Value for thing in (*operands, output)):
         return call(op, (*operands, output), options, None, target)
-    arrays.writable_view(output, "the output")
+    arrays.writable_view(output, "the output", anywhere=True)
     arguments = [*(None if operand is None else eager.ARRAY for operand in operands), eager.OLD, *options]
     given = [operand for operand in operands if operand is not None]
     if isinstance(target, Asking):

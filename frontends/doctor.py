@@ -8,8 +8,9 @@ import numpy as np
 
 from ..codegen import machine
 from ..core import cpus
-from ..core.errors import UnavailableError
+from ..core.errors import DeviceError, UnavailableError
 from ..runtime import cache, threads
+from ..runtime.cuda import device
 from ..strategy import table
 
 
@@ -35,8 +36,18 @@ def report() -> dict[str, Any]:
         },
         "threads": {"count": threads.count(), "from": threads.origin()},
         "cache": {"folder": str(folder), "writable": existing.is_dir() and os.access(existing, os.W_OK)},
+        "gpu": _gpu(),
         "libraries": libraries,
     }
+
+
+def _gpu() -> dict[str, Any]:
+    try:
+        found = device.get(0)
+    except (UnavailableError, DeviceError) as error:
+        return {"found": False, "reason": str(error)}
+    sizes = f"sm_{found.capability}, {found.multiprocessors} multiprocessors, {found.bytes >> 20} MiB"
+    return {"found": True, "title": f"{found.name}, {sizes}"}
 
 
 def describe(found: dict[str, Any]) -> str:
@@ -50,6 +61,7 @@ def describe(found: dict[str, Any]) -> str:
         "cache": kernels["folder"]
         + ("" if kernels["writable"] else " (not writable: each process compiles anew)"),
     }
+    rows["gpu"] = found["gpu"].get("title") or found["gpu"]["reason"]
     for name, library in found["libraries"].items():
         rows[name] = f"{library['title']} at {library['path']}" if library["found"] else library["reason"]
     return "\n".join(f"{name:10}{text}".replace("\n", "\n" + " " * 10) for name, text in rows.items())

@@ -11,7 +11,7 @@ from ..core.packing import PackedWeights
 from ..core.target import Target, TargetLike
 from ..graph.ir import Graph
 from ..graph.value import Value
-from ..lowering import explaining
+from ..lowering import device_linker, explaining
 from ..lowering.linker import Linker
 from ..lowering.lists import Runner
 from ..lowering.module import bind_sizes
@@ -55,7 +55,18 @@ def entry_with(weights: PackedWeights, op: Op, target: TargetLike, *arguments: A
 
 
 def _new_entry(op: Op, target: TargetLike, *arguments: Any) -> Callable[..., Any]:
-    return OpDispatcher(op, Target.parse(target), [unkeyed(item) for item in arguments]).new_entry()
+    parsed = Target.parse(target)
+    dispatcher = OpDispatcher(op, parsed, [unkeyed(item) for item in arguments])
+    if not parsed.cpu.is_gpu:
+        return dispatcher.new_entry()
+    return device_linker.entry(
+        dispatcher,
+        parsed,
+        lambda inputs, outputs: (dispatcher.check(inputs, outputs), _situation(inputs, outputs)),
+        lambda plan: explaining.warn_of_unused_libraries(parsed, plan, stacklevel=7, whole_graph=False),
+        updates=any(argument is OLD for argument in arguments),
+        scalars=True,
+    )
 
 
 _entry = functools.lru_cache(maxsize=1024, typed=True)(_new_entry)
@@ -74,8 +85,8 @@ def _runner(op: str, kinds: tuple[Kind, ...], target: TargetLike) -> Runner:
 def explain(
     op: Op, target: TargetLike, arguments: Sequence[Any], operands: Sequence[Any], out: Any
 ) -> Explanation:
-    inputs = [arrays.plain(arrays.view(operand, "an operand")) for operand in operands]
-    outputs = None if out is None else [arrays.writable_view(out, "out")]
+    inputs = [arrays.plain(arrays.view(operand, "an operand", anywhere=True)) for operand in operands]
+    outputs = None if out is None else [arrays.writable_view(out, "out", anywhere=True)]
     planner = _planner(op, Target.parse(target), arguments, inputs, outputs)
     return explaining.explain_arrays(planner, _situation(inputs, outputs))
 

@@ -8,6 +8,7 @@ from typing import Any, overload
 import numpy as np
 
 from ..core import arrays
+from ..core.dlpack import Remote
 from ..core.errors import ArgumentError
 from ..core.packing import PackedWeights
 from ..core.target import Target, TargetLike
@@ -20,6 +21,7 @@ from ..strategy.explanation import Explanation
 from .keys import key_of
 
 MOST_MODULES = 256
+_ARRAYS = (np.ndarray, Remote)
 _STATIC = (
     bool,
     int,
@@ -58,7 +60,7 @@ class Jitted:
         arguments = [_prepared(argument) for argument in given]
         key: Any = (
             *named,
-            *[(x.shape, x.dtype) if type(x) is np.ndarray else key_of(x) for x in arguments],
+            *[(x.shape, x.dtype) if type(x) in _ARRAYS else key_of(x) for x in arguments],
         )
         try:
             known = self._modules.get(key)
@@ -69,7 +71,7 @@ class Jitted:
             if len(self._modules) >= MOST_MODULES:
                 self._modules.clear()
             known = self._modules[key] = compile(graph, self._target), restore
-        return known[1](known[0](*[x for x in arguments if type(x) is np.ndarray], out=out))
+        return known[1](known[0](*[x for x in arguments if type(x) in _ARRAYS], out=out))
 
     def __get__(self, instance: Any, owner: object = None) -> Any:
         """As a method, each instance has traces of its own, since they hold its attributes as constants."""
@@ -98,7 +100,7 @@ class Jitted:
         graph, count = Graph(), len(arguments) - len(keywords)
         names = [*(f"arg{index}" for index in range(count)), *keywords]
         values = [
-            graph.input(name, x.shape, x.dtype) if type(x) is np.ndarray else x
+            graph.input(name, x.shape, x.dtype) if type(x) in _ARRAYS else x
             for name, x in zip(names, arguments, strict=True)
         ]
         result = self._function(*values[:count], **dict(zip(keywords, values[count:], strict=True)))
@@ -125,7 +127,7 @@ def _prepared(argument: Any) -> Any:
     return (
         argument
         if type(argument) is np.ndarray or is_static or callable(argument)
-        else arrays.view(argument, "an argument")
+        else arrays.view(argument, "an argument", anywhere=True)
     )
 
 

@@ -53,10 +53,14 @@ class Constant:
                 self._dense = self.weights.kept.setdefault("dense", self._dense)
         return self._dense
 
+    def passing(self) -> Array:
+        """Its elements, without keeping them."""
+        return self._read() if self._dense is None else self._dense
+
     @functools.cached_property
     def magnitude(self) -> int:
         """Of its largest element, if it holds integers."""
-        values = self._read() if self._dense is None else self._dense
+        values = self.passing()
         return max(int(values.max(initial=0)), -int(values.min(initial=0)))
 
     def is_whole(self, offset: int, shape: tuple[int, ...], strides: tuple[int, ...]) -> bool:
@@ -75,7 +79,7 @@ class Constant:
             return self.weights.strips(form)
         key = offset, shape, strides, form
         if key not in self._packed:
-            source = self._read() if self._dense is None else self._dense
+            source = self.passing()
             self._packed[key] = pack(
                 Parts(np.ndarray(shape, source.dtype, source, offset, strides)), form, slabs.take
             )

@@ -95,7 +95,8 @@ def warn_of_unused_libraries(target: Target, plan: Plan, stacklevel: int, whole_
             if row.provider == library
         ]
         if all(reasons) and (reasons or whole_graph):
-            idle.append(f"{library} serves no node: {reasons[0] if reasons else 'the graph has no product'}")
+            absent = f"the graph has no {'softmax' if library == 'cudnn' else 'product'}"
+            idle.append(f"{library} serves no node: {reasons[0] if reasons else absent}")
     if idle:
         message = f"{'; '.join(idle)}. Generated kernels run instead; explain() has the details"
         warnings.warn(message, UnusedLibraryWarning, stacklevel=stacklevel + 1)

@@ -1,44 +1,81 @@
-"""Jobs for products that run from a roster: the members of a graph's groups, and segments."""
+"""Jobs for products that run as one step: the members of a graph's groups, and segments."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
+from ..codegen.grid import Grid
 from ..codegen.roster import work
 from ..core.dtypes import INT64
 from ..schedules.groups import drawing
-from ..schedules.problem import Group, Listing, Member, Segments
+from ..schedules.problem import Group, Listing, Member, Products
+from ..strategy.row import GROUP_OPS
 from ..strategy.selection import Contest
-from .jobs import Job
+from .jobs import Job, segments_of
 from .tensors import Dimension, Storage, in_arena
 
 Choose = Callable[[Job, str, Any, Any], Contest]
 
 
 def grouped(jobs: Sequence[Job], choose: Choose) -> Iterator[Job]:
-    """Holds each member back until something needs its result, so that as many as can run together.
+    """`choose(job, op, problem, row)` holds a contest on a job's behalf. The row, if any, is forced."""
 
-    `choose(job, op, problem, row)` holds a contest on a job's behalf, in which the row, if any, is forced.
+    def key(job: Job) -> Hashable:
+        (kind,) = job.contest.problem.kinds
+        return job.contest.winner, kind.a, kind.b, kind.sums
+
+    return _held_back(jobs, GROUP_OPS, key, lambda members: _steps(members, choose))
+
+
+def grouped_on_gpu(jobs: Sequence[Job], choose: Choose) -> Iterator[Job]:
+    def key(job: Job) -> Hashable:
+        p, winner = job.contest.problem, job.contest.winner
+        alone = choose(job, job.op, Products((p,)), winner).on_device(1)
+        return winner, alone.kernel if isinstance(alone, Grid) else p.c.dtype
+
+    def steps(members: Sequence[Job]) -> Iterator[Job]:
+        first, problem = members[0], Products(tuple(job.contest.problem for job in members))
+        tensors = tuple(tensor for job in members for tensor in job.tensors)
+        contest = choose(first, first.op, problem, first.contest.winner)
+        yield replace(first, tensors=tensors, contest=contest, members=tuple(members))
+
+    return _held_back(jobs, ["grouped_matmul"], key, steps)
+
+
+def _held_back(
+    jobs: Sequence[Job],
+    ops: Sequence[str],
+    key: Callable[[Job], Hashable],
+    steps: Callable[[Sequence[Job]], Iterator[Job]],
+) -> Iterator[Job]:
+    """Each member waits until something needs its result, so that as many as have one key run together.
+
+    A formula of such a result waits too, and runs after them.
     """
-    waiting: dict[object, list[Job]] = {}
+    waiting: dict[Hashable, list[Job]] = {}
+    following: list[Job] = []
     unwritten: set[Storage] = set()
 
     def flushed() -> Iterator[Job]:
         for members in waiting.values():
-            yield from _steps(members, choose)
-        waiting.clear()
-        unwritten.clear()
+            yield from steps(members)
+        yield from following
+        for held in (waiting, following, unwritten):
+            held.clear()
 
     for job in jobs:
         if any(tensor.storage in unwritten for tensor in job.tensors):
+            if job.op == "pointwise":
+                following.append(job)
+                unwritten.add(job.tensors[-1].storage)
+                continue
             yield from flushed()
-        if not isinstance(job.contest.problem, Group) or job.empty:
+        if job.op not in ops or job.empty:
             yield job
         elif job.op == "segment_matmul":
-            yield from _steps([job], choose)
+            yield from steps([job])
         else:
-            (kind,), winner = job.contest.problem.kinds, job.contest.winner
-            waiting.setdefault((winner, kind.a, kind.b, kind.sums), []).append(job)
+            waiting.setdefault(key(job), []).append(job)
             unwritten.add(job.tensors[2].storage)
     yield from flushed()
 
@@ -49,12 +86,7 @@ def _steps(jobs: Sequence[Job], choose: Choose) -> Iterator[Job]:
     members = tuple(map(_member, jobs))
     count, total = len(members), sum(work(member.m, member.n, member.k) for member in members)
     if first.op == "segment_matmul":
-        (member,), (weights, *_), (offsets,) = (
-            members,
-            first.tensors[1].dimensions,
-            first.tensors[-1].dimensions,
-        )
-        segments = Segments(first.tensors[-1].dtype, offsets.stride, weights.stride * (weights.size > 1))
+        (member,), weights, segments = members, first.tensors[1].dimensions[0], segments_of(first.tensors)
         count, total = weights.size + 2, total + min(weights.size, member.m) * work(1, member.n, member.k)
     cycles = drawing.cycles(total, members[0].kind.sums, first.contest.target.cpu)
     group = Group(tuple(dict.fromkeys(member.kind for member in members)), count, cycles)

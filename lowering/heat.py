@@ -30,7 +30,7 @@ def _work(job: Job) -> Any:
 
 def saving(plan: Plan) -> float:
     """What exact kernels would save in each call, or 0 if that is a small part of it."""
-    saved = sum(_saving(job) for job in plan.jobs if not job.empty)
+    saved = sum(_saving(job) for job in plan.jobs if not job.empty and job.contest.winner.kind == "llvm")
     if not saved:
         return 0
     total = sum(map(_cycles, plan.jobs))

@@ -7,9 +7,9 @@ from typing import Any, Literal
 import numpy as np
 
 from ..codegen.dot import SHORT_WEIGHT
-from ..codegen.formulas import Formula
+from ..codegen.formulas import Formula, Step
 from ..core.cpus import CPU
-from ..core.dtypes import FLOAT32, INT4, INT8, INT32, DType
+from ..core.dtypes import FLOAT32, HALVES, INT4, INT8, INT32, DType
 from ..core.packing import Scaling
 from ..core.sizes import show
 from ..graph import attention, blas, products
@@ -24,7 +24,10 @@ from ..schedules.problem import (
     Lines,
     Operand,
     Pointwise,
+    Segmented,
+    Segments,
 )
+from ..strategy.row import GROUP_OPS
 from ..strategy.selection import Contest
 from .fusion import Region
 from .routines import RoutineJobs
@@ -89,6 +92,9 @@ class JobList:
             "gather": self._gather,
             "concat": self._concat,
         }
+        if self._cpu.is_gpu:
+            builders |= {"grouped_matmul": self._product, "segment_matmul": self._segmented}
+        self.has_groups |= anchor.op in GROUP_OPS
         builders.get(anchor.op, self._lines)(name, region, anchor, result)
 
     def append(
@@ -132,7 +138,7 @@ class JobList:
         return result
 
     def _product(self, name: str, region: Region, node: Value, c: Tensor) -> None:
-        batch, flags = c.dimensions[:-2], (node.attributes["transpose_a"], node.attributes["transpose_b"])
+        batch, flags = c.dimensions[:-2], [node.attributes.get(f"transpose_{x}") for x in "ab"]
         a, b = (
             (self._tensors[value].transposed() if flag else self._tensors[value]).stretched(batch, 2)
             for value, flag in zip(node.operands, flags, strict=True)
@@ -147,14 +153,17 @@ class JobList:
             "short": _is_short(b, node.dtype),
         }
         tensors, fused = [a, b, sums], list[str]()
-        contest = self.choose(name, node.op, replace(product_of(tensors), **known), region)
-        # A library's call ends at the product, so its epilogue is a job of its own.
-        if epilogue and k.size and contest.winner.provider == "llvm":
+
+        def contest_for(tensors: Sequence[Tensor], epilogue: Formula | None) -> Contest:
+            return self.choose(name, node.op, replace(product_of(tensors, epilogue), **known), region)
+
+        # A library's call ends at the product, so its epilogue is a job of its own. On a GPU it can round.
+        rounds = self._cpu.is_gpu and c.dtype == a.dtype in HALVES and epilogue == _cast(node.dtype, c.dtype)
+        if epilogue and k.size and (rounds or contest_for(tensors, None).winner.generated):
             tensors, fused = [a, b, c, *extras], [step.op for step in epilogue.steps]
-            contest, epilogue = (
-                self.choose(name, node.op, replace(product_of(tensors, epilogue), **known), region),
-                None,
-            )
+            contest, epilogue = contest_for(tensors, epilogue), None
+        else:
+            contest = contest_for(tensors, None)
         empty = 0 in c.shape or not k.size
         self.jobs.append(
             Job(name, node.op, lambda: _signature(node), fused, tuple(tensors), tensors[2], contest, empty)
@@ -183,43 +192,43 @@ class JobList:
             [step.op for step in epilogue.steps] if epilogue else [],
             (a, b, c, *extras, *offsets),
         )
-        empty, self.has_groups = 0 in c.shape and not offsets, True
+        empty = 0 in c.shape and not offsets
         self.jobs.append(Job(name, node.op, lambda: _signature(node), fused, tensors, c, contest, empty))
+
+    def _segmented(self, name: str, region: Region, node: Value, c: Tensor) -> None:
+        a, b, offsets = (self._tensors[value] for value in node.operands)
+        epilogue, inputs = region.after or (None, ())
+        extras = [self._tensors[value].stretched(c.dimensions) for value in inputs[1:]]
+        product = product_of([a, b.having(b.dimensions[1:]), c, *extras], epilogue)
+        tensors, fused = (a, b, c, *extras, offsets), [step.op for step in epilogue.steps] if epilogue else []
+        contest = self.choose(name, node.op, Segmented(product, b.shape[0], segments_of(tensors)), region)
+        self.jobs.append(Job(name, node.op, lambda: _signature(node), fused, tensors, c, contest))
 
     def _lines(self, name: str, region: Region, node: Value, result: Tensor) -> None:
         assert region.before
         assert region.after
-        axis, inputs = node.attributes["axis"], [self._tensors[value] for value in region.before.inputs]
-        like = list(result.dimensions)
-        # A reduction's result has lost the length, which one of the inputs still has.
-        lengths = [x.dimensions[axis - node.ndim] for x in inputs if x.rank >= node.ndim - axis]
-        like[axis] = next((length for length in lengths if not length.trivial), UNIT)
-        extras = [self._tensors[value] for value in region.after.inputs[1:]]
-        tensors = [tensor.stretched(like) for tensor in (*inputs, *extras, result)]
-        guide = (
-            -1
-            if node.op != "reduce"
-            else max(range(len(inputs)), key=lambda i: sum(map(bool, tensors[i].strides)))
+        (before, after), formulas = (
+            [
+                [self._tensors[value] for value in values]
+                for values in (region.before.inputs, region.after.inputs[1:])
+            ],
+            (region.before.formula, region.after.formula),
         )
-        line = Axis(like[axis].size, tuple(tensor.strides[axis] for tensor in tensors))
-        others, outer = innermost(tensors, without=axis, guide=guide)
-        alone = all(dimension.trivial for position, dimension in enumerate(like) if position != axis)
-        along = alone or abs(line.strides[guide]) <= abs(others.strides[guide])
-        stack = Loops.of(tensors, *((others, line) if along else (line, others)), outer)
-        problem = Lines(
-            kind=node.attributes.get("kind", node.op),
-            setting=node.attributes.get("blanks", node.attributes.get("eps", "")),
-            before=region.before.formula,
-            after=region.after.formula,
-            along=along,
-            length=line.extent,
-            length_fixed=like[axis].size_fixed,
-            lines=others.extent,
-            operands=stack.operands,
-            axes=stack.axes,
-        )
-        fused = [member.op for member in region.members if member is not node]
-        self.append(name, node.op, problem, [*tensors[:-1], result], result, node, region, fused)
+        problem, tensors = _lines_of(node, *formulas, before, after, result)
+        if self.choose(name, node.op, problem, region).winner.generated:
+            fused = [member.op for member in region.members if member is not node]
+            self.append(name, node.op, problem, tensors, result, node, region, fused)
+            return
+        # A library takes C-ordered tensors and no formulas.
+        source, target, plain = before[0], result, Formula((node.dtype,))
+        if formulas[0] != plain or source.strides != in_arena(node.dtype, result.dimensions).strides:
+            source = in_arena(node.dtype, result.dimensions)
+            self.pointwise(f"{name}.prologue", formulas[0], before, source, node)
+        if formulas[1] != plain or result.strides != source.strides:
+            target = in_arena(node.dtype, result.dimensions)
+        self.append(name, node.op, *_lines_of(node, plain, plain, [source], [], target), target, node, region)
+        if target is not result:
+            self.pointwise(f"{name}.epilogue", formulas[1], [target, *after], result, region.root)
 
     def _attention(self, name: str, region: Region, node: Value, result: Tensor) -> None:
         q, k, v, *masks = (self._tensors[value] for value in node.operands)
@@ -273,6 +282,49 @@ class JobList:
             piece = self._tensors[value]
             self.copy(name, piece, result.sliced(starts, [1] * node.ndim, piece.dimensions), value)
             starts[axis] += piece.shape[axis]
+
+
+def _lines_of(
+    node: Value, before: Formula, after: Formula, inputs: list[Tensor], extras: list[Tensor], result: Tensor
+) -> tuple[Lines, list[Tensor]]:
+    axis = node.attributes["axis"]
+    like = list(result.dimensions)
+    # A reduction's result has lost the length, which one of the inputs still has.
+    lengths = [x.dimensions[axis - node.ndim] for x in inputs if x.rank >= node.ndim - axis]
+    like[axis] = next((length for length in lengths if not length.trivial), UNIT)
+    tensors = [tensor.stretched(like) for tensor in (*inputs, *extras, result)]
+    guide = (
+        -1
+        if node.op != "reduce"
+        else max(range(len(inputs)), key=lambda i: sum(map(bool, tensors[i].strides)))
+    )
+    line = Axis(like[axis].size, tuple(tensor.strides[axis] for tensor in tensors))
+    others, outer = innermost(tensors, without=axis, guide=guide)
+    alone = all(dimension.trivial for position, dimension in enumerate(like) if position != axis)
+    along = alone or abs(line.strides[guide]) <= abs(others.strides[guide])
+    stack = Loops.of(tensors, *((others, line) if along else (line, others)), outer)
+    problem = Lines(
+        kind=node.attributes.get("kind", node.op),
+        setting=node.attributes.get("blanks", node.attributes.get("eps", "")),
+        before=before,
+        after=after,
+        along=along,
+        length=line.extent,
+        length_fixed=like[axis].size_fixed,
+        lines=others.extent,
+        operands=stack.operands,
+        axes=stack.axes,
+    )
+    return problem, [*tensors[:-1], result]
+
+
+def segments_of(tensors: Sequence[Tensor]) -> Segments:
+    weights, offsets = tensors[1].dimensions[0], tensors[-1]
+    return Segments(offsets.dtype, offsets.strides[0], weights.stride * (weights.size > 1))
+
+
+def _cast(source: DType, target: DType) -> Formula:
+    return Formula((source,), (Step("cast", (0,), target),))
 
 
 def _weights(b: Tensor, stacked: bool = False) -> Literal["no", "own", "shared"]:

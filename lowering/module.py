@@ -3,7 +3,8 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from ..codegen import machine
+from ..codegen import grid, machine
+from ..codegen.grid import DeviceKernel
 from ..codegen.kernel import Code
 from ..core.dtypes import Array
 from ..core.errors import ArgumentError, DTypeError, ShapeError, UnavailableError, unknown
@@ -15,7 +16,7 @@ from ..runtime import loader
 from ..runtime.dispatcher import Dispatcher
 from ..runtime.program import Program
 from ..strategy.explanation import Explanation
-from . import explaining, linker
+from . import device_linker, explaining, linker
 from .planner import Known, Planner, Situation
 
 _LEAST_RELEASED_BYTES = 65536  # smaller weights may be read in place by a chain
@@ -38,16 +39,20 @@ class Module:
 
     def __init__(self, planner: Planner) -> None:
         target = planner.target
-        explaining.open_libraries(target)
-        self._planner, missing = planner, target.cpu.missing_here()
+        self._planner, missing, on_gpu = planner, target.cpu.missing_here(), target.cpu.is_gpu
+        if not on_gpu or (target.libs and device_linker.has_driver()):  # else the code can still be read
+            explaining.open_libraries(target)
         dispatcher, kernels = GraphDispatcher(planner), dict[Code, None]()
         for number, (_, plan) in enumerate(explaining.likely_plans(planner, {})):
             if number == 0:
                 explaining.warn_of_unused_libraries(target, plan, stacklevel=3)
-            kernels |= dict.fromkeys(linker.kernels(plan))
-            if not missing:
+            kernels |= dict.fromkeys(device_linker.kernels(plan) if on_gpu else linker.kernels(plan))
+            if not missing and not on_gpu:
                 dispatcher.linker.prepare(plan)
         self._kernels = list(kernels)
+        if on_gpu:
+            self.__call__ = device_linker.entry(dispatcher, target, dispatcher.situate)
+            return
         if missing:
             for kernel in kernels:
                 loader.object_code(kernel, kernel.ir, target.cpu, target.opt_level)
@@ -68,10 +73,13 @@ class Module:
         return explaining.explain_sizes(self._planner, sizes)
 
     def source(self, format: str = "llvm") -> str:
-        """The generated code, as "llvm" or "asm"."""
-        if format not in ("llvm", "asm"):
-            raise ArgumentError(unknown(f"source format for {self.target.kind}", format, ("llvm", "asm")))
+        """The generated code, as "llvm" or "asm". For a GPU the second is also "ptx", and is one module."""
         cpu, opt_level = self.target.cpu, self.target.opt_level
+        if format not in (formats := ("llvm", "asm", *["ptx"] * cpu.is_gpu)):
+            raise ArgumentError(unknown(f"source format for {self.target.kind}", format, formats))
+        if cpu.is_gpu:
+            ir = grid.together([kernel for kernel in self._kernels if isinstance(kernel, DeviceKernel)], cpu)
+            return ir if format == "llvm" else machine.assembly(ir, cpu, opt_level)
         texts = (kernel.ir(cpu) for kernel in self._kernels)
         return "\n".join(
             texts if format == "llvm" else (machine.assembly(ir, cpu, opt_level) for ir in texts)
@@ -93,11 +101,14 @@ class GraphDispatcher(Dispatcher):
     def check(self, inputs: Sequence[Array], outputs: Sequence[Array] | None) -> dict[str, int]:
         return bind_sizes(self._planner, inputs, outputs)
 
-    def build(self, inputs: Sequence[Array], outputs: Sequence[Array] | None, hot: bool) -> Program:
+    def situate(self, inputs: Sequence[Array], outputs: Sequence[Array] | None) -> tuple[Planner, Situation]:
         # A forced row may need exact strides, and must not wait for them.
         known = Known.STRIDES if self._planner.forced else Known.GRAPH
         strides = [array.strides for array in (*inputs, *(outputs or ()))]
-        return self.linker.link(self._planner, Situation(self.check(inputs, outputs), known, strides), hot)[1]
+        return self._planner, Situation(self.check(inputs, outputs), known, strides)
+
+    def build(self, inputs: Sequence[Array], outputs: Sequence[Array] | None, hot: bool) -> Program:
+        return self.linker.link(*self.situate(inputs, outputs), hot)[1]
 
 
 def bind_sizes(planner: Planner, inputs: Sequence[Array], outputs: Sequence[Array] | None) -> dict[str, int]:

@@ -19,7 +19,7 @@ from . import fusion
 from .chains import chained
 from .constants import Constant
 from .fusion import Region
-from .grouping import grouped
+from .grouping import grouped, grouped_on_gpu
 from .jobs import Job, JobList
 from .merging import merge_products
 from .simplify import simplify
@@ -44,6 +44,7 @@ class Situation:
     sizes: Mapping[str, int]
     known: Known
     strides: Sequence[tuple[int, ...]] = ()  # of the inputs and then the outputs; the rest are C-ordered
+    skews: Sequence[int] = ()  # the bytes by which each of those starts past its buffer
 
 
 @dataclass(frozen=True)
@@ -76,8 +77,8 @@ class Planner:
         forced_ops = {str(name).partition(".")[0] for name in force.values()}
         own_rows = any(isinstance(row.runs, InPython) for row in self.rows["batch_matmul"])
         # Unless our own kernels have every product to themselves, none may vanish into another node.
-        self.shares_products = bool(target.libs) or own_rows or bool(forced_ops & products.OPS)
-        spell_out = bool(target.libs) and "attention" not in forced_ops
+        self.shares_products = bool(target.libs or own_rows or forced_ops & products.OPS or target.cpu.is_gpu)
+        spell_out = "attention" not in self.rows or (bool(target.libs) and "attention" not in forced_ops)
         graph = simplify(graph, self.shares_products, spell_out)
         graph = graph if self.shares_products else merge_products(graph)
 
@@ -173,11 +174,13 @@ class Planning:
         for name, value, array in copies:
             self._jobs.copy(name, tensors[value], array, value)
         jobs = self._jobs.jobs
+        on_gpu = planner.target.cpu.is_gpu
         if self._jobs.has_groups:
+            regroup = grouped_on_gpu if on_gpu else grouped
             jobs = list(
-                grouped(jobs, lambda job, op, problem, row: self._contest(job.name, op, problem, row))
+                regroup(jobs, lambda job, op, problem, row: self._contest(job.name, op, problem, row))
             )
-        if len(jobs) > 1 and not planner.forced:
+        if len(jobs) > 1 and not planner.forced and not on_gpu:
             jobs = list(chained(jobs, lambda job, op, problem: self._choose(job.name, op, problem, None)))
         return Plan(arrays, jobs)
 
@@ -218,7 +221,9 @@ class Planning:
                 else dense._replace(stride=stride, stride_fixed=fixed)
                 for dense, stride in zip(dimensions, given[0], strict=True)
             )
-        return Tensor(Storage(array=index), value.dtype, dimensions)
+        return Tensor(
+            Storage(array=index), value.dtype, dimensions, sum(self._situation.skews[index : index + 1])
+        )
 
     def _place(self, value: Value, array: Tensor | None) -> bool:
         """Has a result computed straight into its output, through any views that can be undone."""

@@ -55,7 +55,7 @@ class RoutineJobs:
             self.jobs.pointwise(
                 f"{self.name}.scaling", formula, [zero, *extras], self.result, self.node, self.triangle
             )
-        elif contest.winner.provider == "llvm":
+        elif contest.winner.generated:
             self._generated()
         else:
             self._by_library()

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ..codegen.formulas import Formula
+from ..codegen.ptx import CHUNK
 from ..core.dtypes import Array, DType
 from ..core.sizes import dense_strides
 from ..schedules.problem import Axis, Fixed, Operand, Pointwise, Product, count, merged
@@ -167,9 +168,15 @@ def product_of(tensors: Sequence[Tensor], epilogue: Formula | None = None) -> Pr
     (*batch, m, n), k = c.dimensions, a.dimensions[-1]
     fixed = Fixed(all(axis.size_fixed for axis in batch), m.size_fixed, n.size_fixed, k.size_fixed)
     matrices, others = (a.matrix(), b.matrix(), c.matrix()), tuple(extra.matrix() for extra in extras)
-    in_place = any(extra.storage is c.storage for extra in extras)
     return Product(
-        m.size, n.size, k.size, *matrices, batch_axes(tensors, 2), fixed, epilogue, others, in_place=in_place
+        *(m.size, n.size, k.size),
+        *matrices,
+        batch_axes(tensors, 2),
+        fixed,
+        epilogue,
+        others,
+        in_place=any(extra.storage is c.storage for extra in extras),
+        aligned=not (a.offset | b.offset | c.offset) % CHUNK,
     )
 
 

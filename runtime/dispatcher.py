@@ -30,11 +30,54 @@ def forget_programs() -> None:
 os.register_at_fork(after_in_child=forget_programs)
 
 
-class Dispatcher(ABC):
-    """Makes programs for a function with these inputs and outputs, one for each layout of arrays."""
+class Signature:
+    """Reads the arguments of a function with these inputs and outputs."""
 
     def __init__(self, input_names: Sequence[str], output_count: int) -> None:
         self.input_names, self.output_count = input_names, output_count
+
+    def viewed(
+        self, positional: tuple[Any, ...], named: dict[str, Any], out: Any, anywhere: bool = False
+    ) -> tuple[list[Array], list[Array] | None]:
+        given, things = self.outputs(out), zip(self.inputs(positional, named), self.input_names, strict=True)
+        inputs = [arrays.view(thing, f"input {name!r}", anywhere) for thing, name in things]
+        outputs = None if given is None else [arrays.writable_view(thing, "out", anywhere) for thing in given]
+        for index, output in enumerate(outputs or ()):
+            if any(np.shares_memory(output, other) for other in (outputs or ())[:index]):
+                raise ArgumentError("two of the arrays in out share memory")
+        return inputs, outputs
+
+    def returned(self, out: Any) -> Any:
+        return tuple(out) if self.output_count > 1 else out[0] if isinstance(out, tuple | list) else out
+
+    def inputs(self, positional: tuple[Any, ...], named: dict[str, Any]) -> tuple[Any, ...]:
+        names = self.input_names
+        if len(positional) > len(names):
+            raise ArgumentError(f"expected {len(names)} inputs ({', '.join(names)}), got {len(positional)}")
+        rest = names[len(positional) :]
+        for name in named:
+            if name not in rest:
+                problem = "was given twice" if name in names else f"is not one of {', '.join(names)}"
+                raise ArgumentError(f"input {name!r} {problem}")
+        if missing := [name for name in rest if name not in named]:
+            raise ArgumentError(f"missing input {', '.join(map(repr, missing))}")
+        return (*positional, *(named[name] for name in rest))
+
+    def outputs(self, out: Any) -> Sequence[Any] | None:
+        if out is None:
+            return None
+        outputs = out if isinstance(out, tuple | list) else (out,)
+        if len(outputs) != self.output_count:
+            wanted = "one array" if self.output_count == 1 else f"a tuple of {self.output_count} arrays"
+            raise ArgumentError(f"out must be {wanted}, got {len(outputs)}")
+        return outputs
+
+
+class Dispatcher(Signature, ABC):
+    """Makes a function's programs, one for each layout of arrays."""
+
+    def __init__(self, input_names: Sequence[str], output_count: int) -> None:
+        super().__init__(input_names, output_count)
         self.programs: dict[bytes, Program | None] = {}
         _dispatchers[id(self)] = self
 
@@ -60,7 +103,7 @@ class Dispatcher(ABC):
         return entry
 
     def _prepare(self, *inputs: Array, out: Any = None, hot: bool = False) -> Program | None:
-        inputs, outputs = self._inputs(inputs, {}), self._outputs(out)
+        inputs, outputs = self.inputs(inputs, {}), self.outputs(out)
         if len(self.programs) >= MAX_PROGRAMS:
             for oldest in list(self.programs)[: MAX_PROGRAMS // 4]:
                 self.programs.pop(oldest, None)
@@ -76,22 +119,13 @@ class Dispatcher(ABC):
         return self._prepare(*inputs, out=out, hot=True)
 
     def _convert(self, /, *positional: Any, out: Any = None, **named: Any) -> Any:
-        entry, given = self._entry(), self._outputs(out)
+        entry, (inputs, outputs) = self._entry(), self.viewed(positional, named, out)
         assert entry is not None, "only the entry calls this"
-        things = self._inputs(positional, named)
-        inputs = [
-            arrays.view(thing, f"input {name!r}")
-            for thing, name in zip(things, self.input_names, strict=True)
-        ]
-        outputs = None if given is None else [arrays.writable_view(thing, "out") for thing in given]
         if not all(map(arrays.is_plain, inputs)):
             self.check(inputs, outputs)  # before any copy is made
             inputs = [arrays.plain(array) for array in inputs]
         if outputs is None:
             return entry(*inputs)
-        for index, output in enumerate(outputs):
-            if any(np.shares_memory(output, other) for other in outputs[:index]):
-                raise ArgumentError("two of the arrays in out share memory")
         apart = not any(
             np.may_share_memory(output, other)
             for index, output in enumerate(outputs)
@@ -103,26 +137,4 @@ class Dispatcher(ABC):
             self.check(inputs, outputs)
             for output, result in zip(outputs, self.results_apart(entry, inputs, outputs), strict=True):
                 output[...] = result
-        return tuple(out) if self.output_count > 1 else out[0] if isinstance(out, tuple | list) else out
-
-    def _inputs(self, positional: tuple[Any, ...], named: dict[str, Any]) -> tuple[Any, ...]:
-        names = self.input_names
-        if len(positional) > len(names):
-            raise ArgumentError(f"expected {len(names)} inputs ({', '.join(names)}), got {len(positional)}")
-        rest = names[len(positional) :]
-        for name in named:
-            if name not in rest:
-                problem = "was given twice" if name in names else f"is not one of {', '.join(names)}"
-                raise ArgumentError(f"input {name!r} {problem}")
-        if missing := [name for name in rest if name not in named]:
-            raise ArgumentError(f"missing input {', '.join(map(repr, missing))}")
-        return (*positional, *(named[name] for name in rest))
-
-    def _outputs(self, out: Any) -> Sequence[Any] | None:
-        if out is None:
-            return None
-        outputs = out if isinstance(out, tuple | list) else (out,)
-        if len(outputs) != self.output_count:
-            wanted = "one array" if self.output_count == 1 else f"a tuple of {self.output_count} arrays"
-            raise ArgumentError(f"out must be {wanted}, got {len(outputs)}")
-        return outputs
+        return self.returned(out)

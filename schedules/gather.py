@@ -1,10 +1,9 @@
 """Gathers, and the check of their indices that runs first."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
-
-import numpy as np
 
 from ..codegen.builder import Function
 from ..codegen.formulas import Formula
@@ -12,6 +11,7 @@ from ..codegen.kernel import Frame, Kernel, Launch
 from ..codegen.values import I64, Index, Value, choose, maximum, minimum
 from ..codegen.vectors import Vectors
 from ..core.cpus import CPU
+from ..core.dtypes import INT64, DType
 from ..core.errors import OutOfRangeError
 from . import pointwise
 from .matrix import Matrix
@@ -39,11 +39,11 @@ def launch(problem: Gather, cpu: CPU, threads: int) -> Launch:
         * (30 + problem.columns / (1 if layouts[-1 if checks else 1].column_stride else 2))
     )
     kernel, arguments = (Bounds if checks else Gathering)(schedule), arguments + batch_arguments(problem.axes)
-    failure = partial(_out_of_range, problem) if checks else None
+    failure = partial(out_of_range, problem) if checks else None
     return Launch(kernel, tuple(range(len(layouts))), arguments, items * cut.tasks, cycles, failure=failure)
 
 
-def _out_of_range(problem: Gather, node: str, status: int) -> Exception:
+def out_of_range(problem: Gather, node: str, status: int) -> Exception:
     return OutOfRangeError.of(node, _failed_index(problem, status), problem.indexed[0][0])
 
 
@@ -68,11 +68,8 @@ class Bounds(Kernel):
             top, left, rows, columns = s.cut.block(down, across)
             for row in f.range(top, top + rows):
                 for column in f.range(left, left + columns):
-                    index = _index(f, Matrix(address, *layout).at(row, column))
-                    for _ in f.when(
-                        (index >= size) | (index < (0 if layout.dtype.kind == "u" else 0 - size))
-                    ):
-                        f.finish(choose(index.compare("eq", 0), f.value(1), index))
+                    for status in faults(Matrix(address, *layout).element(row, column), layout.dtype, size):
+                        f.finish(status)
 
 
 @dataclass(frozen=True)
@@ -97,14 +94,23 @@ class Gathering(Kernel):
                 for column in [left] if self._by_rows else f.range(left, left + columns):
                     data, *indices, target = (matrix.at(row, column) for matrix in matrices)
                     for matrix, (size, stride) in zip(indices, s.indexed, strict=True):
-                        index = _index(f, matrix)
-                        # Clipped although checked, as another thread may have changed it since.
-                        clipped = maximum(minimum(choose(index < 0, index + size, index), size - 1), 0)
-                        data = data._replace(address=data.address + clipped * stride)
+                        index = clipped(read_index(matrix.address, matrix.dtype), size)
+                        data = data._replace(address=data.address + index * stride)
                     copy = Expression(Formula((data.dtype,)), (data,))
                     pointwise.apply(f, copy, target, 1, columns if self._by_rows else 1)
 
 
-def _index(f: Function, matrix: Matrix) -> Value:
-    loaded = Vectors(f.cpu, np.dtype(np.int64), 1).load(matrix.address, matrix.dtype, 1)
-    return loaded.cast("bitcast", I64)
+def read_index(address: Value, dtype: DType) -> Value:
+    return Vectors(address.function.cpu, INT64, 1).load(address, dtype, 1).cast("bitcast", I64)
+
+
+def faults(address: Value, dtype: DType, size: Index) -> Iterator[Value]:
+    """The status, in code that runs if the index is out of range."""
+    f, index = address.function, read_index(address, dtype)
+    for _ in f.when((index >= size) | (index < (0 if dtype.kind == "u" else 0 - size))):
+        yield choose(index.compare("eq", 0), f.value(1), index)
+
+
+def clipped(index: Value, size: Index) -> Index:
+    """Although it was checked, another thread may have changed it since."""
+    return maximum(minimum(choose(index < 0, index + size, index), size - 1), 0)

@@ -29,11 +29,15 @@ REGISTERS = 4  # in each vector, so that a sum does not wait on itself
 _COMBINERS = {"sum": "add", "mean": "add", "prod": "multiply", "max": "maximum", "min": "minimum"}
 
 
-class Schedule(NamedTuple):
+class Pass(NamedTuple):
     kind: str
     setting: str | float
     along: bool
     length: Index
+
+
+class Schedule(NamedTuple):
+    op: Pass
     lines: Cut  # as one row
     before: Fused
     after: Fused
@@ -47,10 +51,7 @@ def launch(problem: Lines, cpu: CPU, threads: int) -> Launch:
     cut = Cut.of(1, problem.lines, width, elements=1)
     schedule, arguments = separate(
         Schedule(
-            kind=problem.kind,
-            setting=problem.setting,
-            along=problem.along,
-            length=late(length, problem.length_fixed),
+            op=Pass(problem.kind, problem.setting, problem.along, late(length, problem.length_fixed)),
             lines=cut,
             before=Fused.of(problem.before, problem.operands[:inputs]),
             after=Fused.of(problem.after, problem.operands[inputs:-1]),
@@ -68,7 +69,7 @@ class Passes(Kernel):
     schedule: Schedule
 
     def summary(self) -> str:
-        return f"vectors {'along each line' if self.schedule.along else 'across lines'}"
+        return f"vectors {'along each line' if self.schedule.op.along else 'across lines'}"
 
     def emit(self, f: Function, frame: Frame) -> None:
         s, arguments = assemble(self.schedule, frame.arguments)
@@ -77,19 +78,19 @@ class Passes(Kernel):
         for addresses, _, block in work.tasks(s.lines.blocks):
             before, after = s.before.bind(addresses[:inputs]), s.after.bind(addresses[inputs:-1])
             target = Matrix(addresses[-1], *s.target)
-            stores_vectors = target.by_rows is True and not (s.along and s.kind == "cumsum")
-            wide = stores_vectors or (s.along and s.kind in _COMBINERS)
+            stores_vectors = target.by_rows is True and not (s.op.along and s.op.kind == "cumsum")
+            wide = stores_vectors or (s.op.along and s.op.kind in _COMBINERS)
             vectors = Vectors(
                 f.cpu,
                 dtype,
                 REGISTERS * f.cpu.vector_bytes // max(4, s.before.formula.itemsize) if wide else 1,
             )
-            if s.along and isinstance(s.length, int):
-                vectors = vectors.narrowed(s.length)
+            if s.op.along and isinstance(s.op.length, int):
+                vectors = vectors.narrowed(s.op.length)
             _, first, _, lines = s.lines.block(0, block)
-            for line, filled in spans(f, lines, 1 if s.along else vectors.width):
-                place = (first + line, 0) if s.along else (0, first + line)
-                Line(f, s, vectors, before.at(*place), after.at(*place), target.at(*place), filled).emit()
+            for line, filled in spans(f, lines, 1 if s.op.along else vectors.width):
+                place = (first + line, 0) if s.op.along else (0, first + line)
+                Line(f, s.op, vectors, before.at(*place), after.at(*place), target.at(*place), filled).emit()
 
 
 class Line:
@@ -98,7 +99,7 @@ class Line:
     def __init__(
         self,
         f: Function,
-        s: Schedule,
+        s: Pass,
         vectors: Vectors,
         before: Expression,
         after: Expression,
@@ -135,7 +136,11 @@ class Line:
             combined = combine(total.get(), term(row, column, filled))
             partial = self.s.along and filled is not self.vectors.width
             total.set(choose(vectors.first(self.f, filled), combined, total.get()) if partial else combined)
-        return vectors.fold(total.get(), combine) if self.s.along else total.get()
+        return self._joined(vectors, total.get(), combine)
+
+    def _joined(self, vectors: Vectors, total: Value, combine: Callable[[Value, Value], Value]) -> Value:
+        """The line's total, from that of each lane."""
+        return vectors.fold(total, combine) if self.s.along else total
 
     def _keep(self, row: Index, column: Index, filled: Index, vector: Value) -> Value:
         """The result's own memory holds what one pass leaves for the next."""

@@ -93,6 +93,7 @@ class Product:
     short: bool = False  # B is a constant with no element past `SHORT_WEIGHT`
     in_place: bool = False  # the epilogue reads C
     triangle: int = 0  # if 1 or -1, only the lower or the upper one of C is touched, by the epilogue
+    aligned: bool = False  # A, B and C start at multiples of 16 bytes within their buffers
     swapped: bool = False  # A and B are the node's second and first operands
 
     @property
@@ -236,6 +237,22 @@ class Listing:
     members: tuple[Member, ...]
     generated: bool  # no library is to run it
     segments: Segments | None
+
+
+@dataclass(frozen=True)
+class Products:
+    """A group on a GPU. Its members all have the same kernel."""
+
+    members: tuple[Product, ...]
+
+
+@dataclass(frozen=True)
+class Segmented:
+    """Segments on a GPU. The product has all the rows, and the first group's weights."""
+
+    product: Product
+    groups: int
+    segments: Segments
 
 
 # In the problems below, the result is the last of the operands.

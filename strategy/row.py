@@ -4,16 +4,25 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from ..codegen.grid import Grid
 from ..codegen.kernel import Launch
 from ..core.target import Target
+from ..runtime.cuda.program import LibraryCall
 
 LIBRARY, SPECIALISED, GENERAL = 30, 20, 10
+TYPICAL_MULTIPROCESSORS = 132  # for a GPU that is not at hand
+GENERATORS = ("llvm", "nvptx")
 GROUP_OPS = ("grouped_matmul", "segment_matmul")
 
 
 @dataclass(frozen=True, eq=False)
 class InPython:
     function: Callable[..., object]
+
+
+@dataclass(frozen=True, eq=False)
+class OnDevice:
+    launch: Callable[[Any, int], Grid | LibraryCall]  # given the GPU's count of multiprocessors
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,7 +33,7 @@ class Row:
     priority: int
     rejects: Callable[[Any, Target], str | None]  # why it cannot serve, if it cannot
     summary: Callable[[Any, Target], str]  # what would run
-    runs: Callable[[Any, Target, int], Launch] | InPython  # a launch is made for a thread count
+    runs: Callable[[Any, Target, int], Launch] | InPython | OnDevice  # a launch is made for a thread count
     kind: str = "llvm"  # of target
 
     @property
@@ -34,3 +43,7 @@ class Row:
     @property
     def provider(self) -> str:
         return self.name.split(".")[1]
+
+    @property
+    def generated(self) -> bool:
+        return self.provider in GENERATORS

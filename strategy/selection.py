@@ -4,11 +4,13 @@ import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from ..codegen.grid import Grid
 from ..codegen.kernel import Launch
 from ..core.errors import SelectionError
 from ..core.target import LIBRARIES, Target
+from ..runtime.cuda.program import LibraryCall
 from .explanation import Candidate
-from .row import InPython, Row
+from .row import OnDevice, Row
 
 
 @functools.lru_cache(maxsize=64)
@@ -18,8 +20,6 @@ def ranked(table: tuple[Row, ...], target: Target) -> dict[str, list[Row]]:
     for row in sorted(table, key=lambda row: (-row.priority, (*libs, row.provider).index(row.provider))):
         if row.kind == target.kind:
             rows.setdefault(row.op, []).append(row)
-    if not rows:
-        raise SelectionError(f"this release has no implementations for {target.kind}. Use the llvm target")
     return rows
 
 
@@ -35,14 +35,21 @@ class Contest:
         self.node, self.problem, self.rows, self.target, self.forced = node, problem, rows, target, forced
         self.winner = self._first_willing()
         self._launches: dict[int, Launch] = {}
+        self._grids: dict[int, Grid | LibraryCall] = {}
 
     def launch(self, threads: int) -> Launch | None:
         """The winner's, or None if that is written in Python."""
-        if isinstance(self.winner.runs, InPython):
+        if not callable(self.winner.runs):
             return None
         if threads not in self._launches:
             self._launches[threads] = self.winner.runs(self.problem, self.target, threads)
         return self._launches[threads]
+
+    def on_device(self, multiprocessors: int) -> Grid | LibraryCall:
+        assert isinstance(self.winner.runs, OnDevice)
+        if multiprocessors not in self._grids:
+            self._grids[multiprocessors] = self.winner.runs.launch(self.problem, multiprocessors)
+        return self._grids[multiprocessors]
 
     def _first_willing(self) -> Row:
         for row in [self.forced] if self.forced else self.rows:

@@ -10,15 +10,15 @@ from ..core.target import LIBRARIES as LIBRARY_NAMES
 from ..core.target import Target
 from ..runtime.dispatcher import forget_programs
 from ..schedules.problem import Product
-from . import generated
-from .libraries import cblas, mkl
-from .row import InPython, Row
+from . import generated, nvptx
+from .libraries import cblas, cublas, cudnn, mkl
+from .row import GENERATORS, InPython, Row
 
-LIBRARIES = {library.name: library for library in (mkl.LIBRARY, cblas.LIBRARY)}
-_OUR_PROVIDERS = {"llvm", "nvptx", *(name for names in LIBRARY_NAMES.values() for name in names)}
+LIBRARIES = {library.name: library for library in (mkl.LIBRARY, cblas.LIBRARY, cublas.LIBRARY, cudnn.LIBRARY)}
+_OUR_PROVIDERS = {*GENERATORS, *(name for names in LIBRARY_NAMES.values() for name in names)}
 _OPEN_OPS = ("batch_matmul",)
 
-_rows = [*mkl.ROWS, *cblas.ROWS, *generated.ROWS]
+_rows = [*mkl.ROWS, *cblas.ROWS, *generated.ROWS, *cublas.ROWS, *cudnn.ROWS, *nvptx.ROWS]
 
 
 def rows() -> tuple[Row, ...]:

@@ -1,4 +1,8 @@
+import ctypes.util
 import os
+import shutil
+import sys
+import warnings
 
 import hypothesis
 import pytest
@@ -6,11 +10,60 @@ from instructions import portable
 
 import stratagemm as sg
 from stratagemm.codegen import machine
-from stratagemm.core import cpus
+from stratagemm.core import cpus, target
+from stratagemm.frontends import dispatch
 from stratagemm.runtime import loader
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--on", metavar="TARGET", help="run the portable tests, with this in place of `llvm`")
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("on") and not os.environ.get("ALL"):
+        items[:] = [item for item in items if item.get_closest_marker("portable")]
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _other_target(request):
+    if chosen := request.config.getoption("on"):
+        request.getfixturevalue("any_gpu")
+        warnings.simplefilter("ignore", sg.UnusedLibraryWarning)
+        request.config.addinivalue_line("filterwarnings", "ignore::stratagemm.UnusedLibraryWarning")
+        read = target._read
+        target._read = lambda description: read(chosen if description == "llvm" else description)
+        target._parsed_text.cache_clear()
+        dispatch.DEFAULT_TARGET = "".join(dispatch.DEFAULT_TARGET)  # equal, and yet not the default itself
+
+
+@pytest.fixture(scope="session")
+def any_gpu(tmp_path_factory):
+    """None on a real one. Otherwise it is the simulator, which then stays for the rest of the process."""
+    if ctypes.util.find_library("cuda"):
+        return None
+    if not (sys.platform == "linux" and shutil.which("ld") and {"f16c", "neon"} & set(cpus.host().features)):
+        pytest.skip("there is no GPU, and its simulator needs Linux, ld and float16 instructions")
+    from simulator import driver, libraries
+
+    gpu, folder = driver.GPU(), tmp_path_factory.mktemp("simulator")
+    gpu.install(folder)
+    os.environ["STRATAGEMM_CUBLAS_PATH"] = libraries.Library(gpu).cublas(folder)
+    os.environ["STRATAGEMM_CUDNN_PATH"] = libraries.Library(gpu).cudnn(folder)
+    return gpu
+
+
+@pytest.fixture
+def simulated(any_gpu):
+    return any_gpu or pytest.skip("this machine has a real driver, so it cannot have a simulated one")
+
+
+@pytest.fixture
+def real_gpu(any_gpu):
+    if any_gpu:
+        pytest.skip("there is no NVIDIA GPU")
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -8,12 +8,16 @@ import subprocess
 import sys
 import textwrap
 from pathlib import Path
+from typing import NamedTuple
 
 import ml_dtypes
 import numpy as np
 import pytest
 
 import stratagemm as sg
+from stratagemm.core import dlpack
+from stratagemm.runtime.cuda import arrays as device_arrays
+from stratagemm.runtime.cuda import device, driver
 from stratagemm.strategy import table
 
 ROOT = Path(__file__).parents[1]
@@ -232,3 +236,39 @@ def placed(array, at_end=True):
     copy = guarded(array.shape, array.dtype, at_end)
     copy[...] = array
     return copy
+
+
+class Foreign:
+    """A view of an array on a GPU, as another library would hold it. `whole` is that array."""
+
+    def __init__(self, whole, view):
+        self.whole, self.streams = whole, []
+        self._remote = dlpack.Remote.of(view(dlpack.to_remote(whole, 0)), 0)
+
+    def __dlpack_device__(self):
+        return dlpack.CUDA, self._remote.gpu
+
+    def __dlpack__(self, stream=None, max_version=None, **_):
+        self.streams.append(stream)
+        return dlpack.capsule_of(self._remote, max_version)
+
+
+def on_gpu(array, view=lambda x: x):
+    """A copy. One that is stored transposed stays so."""
+    if not array.flags.c_contiguous:
+        stored = on_gpu(array.mT, lambda x: x.mT)
+        stored.whole = Transposed(stored.whole)
+        return stored
+    gpu = device.get(0)
+    with gpu.working():
+        remote, memory = device_arrays.empty(gpu, array.shape, array.dtype)
+        if array.size:
+            driver.call("cuMemcpyHtoD", memory.address, array.ctypes.data, array.nbytes)
+    return Foreign(sg.DeviceArray(gpu, remote, memory), view)
+
+
+class Transposed(NamedTuple):
+    stored: sg.DeviceArray
+
+    def numpy(self):
+        return self.stored.numpy().mT

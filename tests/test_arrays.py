@@ -109,7 +109,6 @@ SQUARE = np.ones((3, 3), "f4")
         (SQUARE, {"out_dtype": "int8"}, "without losing data"),
         (SQUARE, {"target": "llvm -libs=blas"}, "Did you mean 'cblas'"),
         (SQUARE, {"target": ["llvm"]}, "a target is a string"),
-        (SQUARE, {"target": "cuda"}, "no implementations for cuda"),
     ],
 )
 def test_bad_arguments_name_the_cause_and_leave_out_alone(a, options, message):

@@ -259,7 +259,6 @@ X = np.ones((3, 3), "f4")
         ({"epilogue": sg.add, "extras": [X[0], X[0, :2]]}, r"problem 1: an extra of \[2\]"),
         ({"extras": [X, X]}, "for an epilogue"),
         ({"alpha": [1, X]}, "numbers"),
-        ({"target": "cuda"}, "no implementations"),
         ({"out": [X.astype(">f4")] * 2}, "share memory"),
         ({"a_zero_point": 1}, "int8 and uint8"),
         ({"b": [sg.pack(X)] * 2, "transpose_b": True}, "cannot be transposed"),

@@ -37,7 +37,10 @@ def verdicts(explanation):
 
 
 def test_every_library_that_a_target_can_name_has_rows_and_every_operator_is_covered():
-    assert {row.provider for row in LIBRARY_ROWS} == set(LIBRARIES["llvm"])
+    assert {row.provider for row in table.rows() if not row.generated} == {
+        *LIBRARIES["llvm"],
+        *LIBRARIES["cuda"],
+    }
     multiply = {
         f
         for f in vars(operators).values()

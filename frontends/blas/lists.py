@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ...core import arrays
+from ...core import arrays, dlpack
 from ...core.dtypes import Array, DType, as_dtype
 from ...core.errors import ArgumentError, Error, ShapeError
 from ...core.sizes import show
@@ -20,7 +20,7 @@ from ...runtime.lists import Reading
 from ...schedules.groups.body import MOST_SOLVED
 from ...schedules.problem import Structure
 from ...strategy.explanation import Explanation
-from ..dispatch import DEFAULT_TARGET, Asking
+from ..dispatch import DEFAULT_TARGET, Asking, gpu_target
 from ..grouped.problems import Problems
 from ..grouped.running import attempt
 from ..jit import Jitted
@@ -61,6 +61,9 @@ def run(routine: Callable[..., Any], given: dict[str, Any]) -> Any:
     if not count:
         Target.parse(target.target if asking else target)
     results = None if asking else _together(name, arguments, keys, target)
+    things = (x for key in keys for x in arguments[key] or ())
+    if not asking and gpu_target(target) and any(dlpack.gpu_of(x) is not None for x in things):
+        results = _one_by_one(routine, arguments, count, target)
     if results is None and not any(Value in map(type, arguments[key] or ()) for key in keys):
         arguments |= {
             key: _viewed(name, key, arguments[key], key == output) for key in keys if arguments[key]
@@ -131,7 +134,7 @@ def _by_way_of_copies(
 def _together(name: str, arguments: dict[str, Any], keys: Sequence[str], target: Any) -> Any:
     """None unless the arrays fit as they are, and are for generated code or a library's grouped product."""
     firsts = [arguments[key][0] for key in keys if arguments[key]]
-    if name not in _GROUPED or set(map(type, firsts)) != {np.ndarray}:
+    if name not in _GROUPED or set(map(type, firsts)) != {np.ndarray} or gpu_target(target):
         return None
     if (
         target != DEFAULT_TARGET

@@ -11,10 +11,10 @@ from ...codegen.builder import Function
 from ...codegen.kernel import Frame, Kernel, Launch, Subroutine
 from ...codegen.roster import OPERAND_WORDS, B, Entry, Field, Roster, row_words
 from ...codegen.values import I64, WORD, Index, Value, equal, select
-from ...codegen.vectors import Vectors
 from ...core.cpus import CPU
-from ...core.dtypes import INT64, DType
+from ...core.dtypes import DType
 from ...core.errors import ArgumentError
+from ..gather import read_index
 from ..problem import Listing, Member
 from .body import code_for
 
@@ -41,7 +41,7 @@ def launch(listing: Listing, cpu: CPU, threads: int) -> Launch:
         (group.count, group.words, *steps, len(templates), *templates),
         tasks=1,
         cycles=40 * group.count,
-        failure=partial(_bad_offset, listing.members[0].m) if segments else None,
+        failure=partial(bad_offset, listing.members[0].m) if segments else None,
         prepacked=tuple(packed),
         subroutines=tuple(each for each in code if each),
     )
@@ -65,7 +65,7 @@ def _weight_stride(listing: Listing) -> int:
     return size
 
 
-def _bad_offset(rows: int, node: str, status: int) -> Exception:
+def bad_offset(rows: int, node: str, status: int) -> Exception:
     index, too_large = divmod(status - 1, 2)
     fault = (
         f"is past the {rows} rows" if too_large else "is less than the one before" if index else "is negative"
@@ -119,14 +119,23 @@ class Segmenting(Kernel):
         template, last = templates.entry(0), roster.length - 1
         rows, n, k = template.sizes
         for index in f.range(roster.length):
-            end = f.variable(rows)
-            for _ in f.when(index < last):
-                offset: Value = frame.operand(offsets) + index * stride
-                end.set(Vectors(f.cpu, INT64, 1).load(offset, self.dtype, 1).cast("bitcast", I64))
-            too_large = end.get().compare("ugt" if self.dtype.kind == "u" else "sgt", rows)
-            for _ in f.when(too_large | (end.get() < top.get())):
-                f.finish(2 * index + select(too_large, 2, 1))
+            offset = frame.operand(offsets) + index * stride
+            end, fault = segment_end(offset, self.dtype, index, last - 1, top.get(), rows)
+            for _ in f.when(fault > 0):
+                f.finish(fault)
             entry, inside = roster.entry(index), (index > 0) & (index < last)
             _copy(f, frame, template, entry, top.get(), (index - 1) * weight_stride)
-            work.set(entry.put_sizes(end.get() - top.get(), n, select(inside, k, 0), work.get()))
-            top.set(end.get())
+            work.set(entry.put_sizes(end - top.get(), n, select(inside, k, 0), work.get()))
+            top.set(end)
+
+
+def segment_end(
+    offset: Value, dtype: DType, index: Index, groups: Index, top: Value, rows: Index
+) -> tuple[Value, Index]:
+    """Where the rows from `top` end, and a status that is 0 unless the offset is bad."""
+    f = offset.function
+    end = f.variable(rows)
+    for _ in f.when(index <= groups):
+        end.set(read_index(offset, dtype))
+    too_large = end.get().compare("ugt" if dtype.kind == "u" else "sgt", rows)
+    return end.get(), select(too_large | (end.get() < top), 2 * index + select(too_large, 2, 1), 0)

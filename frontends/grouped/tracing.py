@@ -1,0 +1,90 @@
+"""Adds a group's nodes to a graph. On a GPU, arrays also go this way."""
+
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from ...codegen.builder import map_leaves
+from ...core import arrays
+from ...core.dtypes import as_dtype
+from ...core.errors import DTypeError
+from ...core.packing import PackedWeights
+from ...core.target import Target
+from ...graph import groups, integers, layout, pointwise, products
+from ...graph.ir import Graph
+from ...graph.value import Value
+from ..jit import Jitted
+from .post_ops import Recipe
+from .problems import OP, Problems, extras_of, flag
+
+
+def nodes(graph: Graph, p: Problems, out_dtype: DTypeLike | None) -> list[Value]:
+    return [_node(graph, f"{OP}: problem {index}", p.at(index), out_dtype) for index in range(len(p.a))]
+
+
+def _node(graph: Graph, what: str, p: Problems, out_dtype: DTypeLike | None) -> Value:
+    recipe = Recipe.of(what, p)
+    a, b = (
+        layout.matrix_transpose(graph.lift(x)) if flag(what, flip) else graph.lift(x)
+        for x, flip in ((p.a, p.transpose_a), (p.b, p.transpose_b))
+    )
+    groups.check(what, a, b)
+    centres = p.a_zero_point is not None or p.b_zero_point is not None
+    sums, dtype = groups.dtypes(
+        what, a.dtype, products.weight_dtype(b), a.shape[1], out_dtype, recipe.changes, centres
+    )
+    y = groups.member(what, a, b, sums)
+    if centres:
+        y = integers.centre(what, y, a, b, p.a_zero_point, p.b_zero_point)
+    alpha, beta = (
+        graph.constant(np.array(x, groups.factor_dtype(y.dtype, p.alpha, p.beta))) for x in (p.alpha, p.beta)
+    )
+    extras = [x if pointwise.is_number(x) else graph.lift(x) for x in extras_of(p.extras)]
+    bytewise = products.exact_depth(a.dtype, b.dtype) > 0
+    return recipe.apply(y, bytewise, (alpha, beta, p.c), extras, dtype, out_dtype is not None)
+
+
+@dataclass(frozen=True)
+class _Argument:
+    number: int
+
+
+def on_gpu(p: Problems, out_dtype: DTypeLike | None, target: Target, asking: bool) -> Any:
+    """As a traced function of all its arrays, so that a call with the same shapes is planned once."""
+    given: list[Any] = []
+    out = p.c and [arrays.writable_view(x, f"{OP}: out[{i}]", anywhere=True) for i, x in enumerate(p.c)]
+    if out and out_dtype is not None and as_dtype(out_dtype, f"{OP}: out_dtype") != out[0].dtype:
+        raise DTypeError(f"{OP}: out must be {np.dtype(out_dtype)}, got {out[0].dtype}")
+
+    def taken(thing: Any, is_operand: bool = False) -> Any:
+        if isinstance(thing, list | tuple) and not is_operand:
+            return tuple(map(taken, thing))
+        if type(thing) is PackedWeights or not (is_operand or hasattr(thing, "__dlpack__")):
+            return thing
+        given.append(arrays.view(thing, f"{OP}: an operand", anywhere=True))
+        return _Argument(len(given) - 1)
+
+    a, b = (tuple([taken(x, True) for x in operands]) for operands in (p.a, p.b))
+    scales = any(p.beta) if type(p.beta) is tuple else p.beta
+    hollow = p._replace(
+        a=a,
+        b=b,
+        c=taken(out) if scales else None,
+        **{name: taken(getattr(p, name)) for name in ("a_zero_point", "b_zero_point", "extras")},
+    )
+    function, dtype = _function(target), out[0].dtype.newbyteorder("=") if out else out_dtype
+    if asking:
+        return function.explain(hollow, dtype, *given)
+    results = function(hollow, dtype, *given, out=out)
+    return list(p.c or results)
+
+
+@functools.lru_cache(maxsize=16)
+def _function(target: Target) -> Jitted:
+    def multiply(hollow: Problems, out_dtype: DTypeLike | None, *values: Value) -> list[Value]:
+        return nodes(values[0].graph, map_leaves(hollow, _Argument, lambda x: values[x.number]), out_dtype)
+
+    return Jitted(multiply, target)

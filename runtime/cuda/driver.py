@@ -1,0 +1,52 @@
+"""Calls the driver. Nothing here is loaded until a GPU is needed."""
+
+import functools
+import importlib
+import os
+from typing import Any
+
+from ...core.errors import DeviceError, OutOfMemoryError, UnavailableError
+from ...core.gpus import REMEDY
+
+_starters: set[int] = set()  # processes
+
+
+@functools.cache
+def api() -> Any:
+    """NVIDIA's bindings, if there is a driver behind them."""
+    try:
+        bindings = importlib.import_module("cuda.bindings.driver")
+    except ImportError:
+        raise UnavailableError(f"the cuda-bindings package is missing. {REMEDY}") from None
+    try:
+        bindings.cuDriverGetVersion()
+    except RuntimeError:
+        raise UnavailableError("no NVIDIA driver was found: libcuda.so.1 cannot be loaded") from None
+    return bindings
+
+
+def forked() -> bool:
+    return bool(_starters) and os.getpid() not in _starters
+
+
+def start() -> None:
+    if forked():
+        raise UnavailableError(
+            "CUDA does not survive a fork, and this process's parent had used it. "
+            "Start processes with the spawn or forkserver method"
+        )
+    if not _starters:
+        (status,) = api().cuInit(0)
+        if status:
+            raise UnavailableError(f"no CUDA device can be used: the driver reports {status.name}")
+        _starters.add(os.getpid())
+
+
+def call(name: str, *arguments: Any) -> Any:
+    """Gives the function's one result, if it has any."""
+    status, *results = getattr(api(), name)(*arguments)
+    if status.name == "CUDA_ERROR_OUT_OF_MEMORY":
+        raise OutOfMemoryError(f"the GPU is out of memory, in {name}")
+    if status:
+        raise DeviceError(f"{name} failed with {status.name}")
+    return results[0] if results else None

@@ -1,0 +1,97 @@
+"""A call on a GPU: finds the device, brings the arrays to it, and runs the program for their layout."""
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import numpy as np
+
+from ...codegen.ptx import CHUNK
+from ...core import arrays
+from ...core.dlpack import Remote
+from ...core.dtypes import Array
+from ...core.errors import ArgumentError
+from ..dispatcher import MAX_PROGRAMS, Signature
+from . import arrays as device_arrays
+from .arrays import DeviceArray
+from .device import Device
+from .program import DeviceProgram
+
+Build = Callable[[Device, Sequence[Array], Sequence[Array] | None], DeviceProgram]
+
+
+def skew(array: Array) -> int:
+    """How far past its buffer's start an array is taken to be. Buffers are aligned for the widest loads."""
+    return int(array.ctypes.data % CHUNK)
+
+
+class DeviceEntry:
+    """Results stay on the GPU if any input was there.
+
+    `find` gives the device with a number. With `updates`, the output's old value is read. With `scalars`, a
+    result of rank 0 on the CPU is a NumPy scalar.
+    """
+
+    def __init__(
+        self, signature: Signature, find: Callable[[int], Device], build: Build, updates: bool, scalars: bool
+    ) -> None:
+        self._signature, self._find, self._build = signature, find, build
+        self._updates, self._scalars = updates, scalars
+        self._programs: dict[Hashable, DeviceProgram] = {}
+
+    def __call__(self, /, *positional: Any, out: Any = None, **named: Any) -> Any:
+        inputs, outputs = self._signature.viewed(positional, named, out, anywhere=True)
+        inputs = [arrays.plain(array) for array in inputs]
+        gpus = {array.gpu for array in (*inputs, *(outputs or ())) if isinstance(array, Remote)}
+        if len(gpus) > 1:
+            raise ArgumentError(f"the arrays are on different GPUs: {sorted(gpus)}")
+        for output in outputs or ():
+            if not isinstance(output, Remote):
+                arrays.refuse_self_overlap(output, "out")
+            elif not arrays.takes_results(output):
+                raise ArgumentError(
+                    "on a GPU, out must be aligned, and each axis must step over the finer ones"
+                )
+        device = self._find(min(gpus, default=0))
+        with device.working():
+            results = self._run(device, inputs, outputs, stay=bool(gpus))
+        if outputs is not None:
+            return self._signature.returned(out)
+        if len(results) > 1:
+            return tuple(results)
+        return results[0][()] if self._scalars and not gpus and not results[0].ndim else results[0]
+
+    def _run(self, device: Device, inputs: list[Array], outputs: list[Array] | None, stay: bool) -> list[Any]:
+        written = [output for output in outputs or () if isinstance(output, Remote)]
+        sources = [
+            x
+            if isinstance(x, Remote) and not any(np.may_share_memory(x, output) for output in written)
+            else device_arrays.copied(device, x)
+            for x in inputs
+        ]
+        targets = outputs and [self._stand_in(device, output) for output in outputs]
+        key = device, *[(x.dtype, x.shape, x.strides, skew(x)) for x in (*sources, *(targets or ()))]
+        if (program := self._programs.get(key)) is None:
+            if len(self._programs) >= MAX_PROGRAMS:
+                self._programs.clear()
+            program = self._programs[key] = self._build(device, sources, targets)
+        fresh = [] if targets else [device_arrays.empty(device, *output) for output in program.outputs]
+        program.run(
+            device, [x.ctypes.data - skew(x) for x in (*sources, *(targets or (x for x, _ in fresh)))]
+        )
+        for output, target in zip(outputs or (), targets or (), strict=True):
+            if output is not target:
+                device_arrays.fetch(device, target, output)
+        return [
+            DeviceArray(device, x, memory)
+            if stay
+            else device_arrays.fetch(device, x, np.empty(x.shape, x.dtype))
+            for x, memory in fresh
+        ]
+
+    def _stand_in(self, device: Device, output: Array) -> Remote:
+        if isinstance(output, Remote):
+            return output
+        dtype = output.dtype if output.dtype.isnative else output.dtype.newbyteorder()
+        if self._updates:
+            return device_arrays.copied(device, np.asarray(output, dtype, order="C"))
+        return device_arrays.empty(device, output.shape, dtype)[0]

@@ -1,0 +1,124 @@
+"""A program for a GPU: steps that are bound to the addresses of a call, and then queued or replayed."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ...codegen.grid import Grid
+from ...codegen.values import WORD
+from ...core.dlpack import LEGACY_STREAM
+from ...core.dtypes import DType
+from ..program import Place
+from . import driver
+from .device import Device, Function
+from .driver import call
+
+LEAST_REPLAYED = 3  # steps
+_MOST_BINDINGS = 16
+
+Enqueue = Callable[[int], None]  # takes a stream
+Bind = Callable[[Device, Sequence[int]], Enqueue]  # takes the operands' addresses
+
+
+@dataclass(frozen=True)
+class LibraryCall:
+    bind: Bind
+    order: tuple[int, ...]
+    replays: bool = True  # it can be captured in a CUDA graph
+
+
+def bind_kernel(function: Function, grid: Grid, device: Device, addresses: Sequence[int]) -> Enqueue:
+    table = None if grid.table is None else device.table([*addresses, *grid.table])
+    words = np.array([*([table.address] if table else addresses), *grid.arguments], np.int64)
+    pointers = words.ctypes.data + WORD * np.arange(len(words))
+    shape = (grid.blocks, 1, 1, grid.kernel.threads, 1, 1, grid.kernel.shared_bytes)
+
+    def enqueue(
+        stream: int, parameters: int = pointers.ctypes.data, _: object = (table, words, pointers)
+    ) -> None:
+        call("cuLaunchKernel", function.handle, *shape, stream, parameters, 0)
+
+    return enqueue
+
+
+class Step(NamedTuple):
+    bind: Bind
+    places: tuple[Place, ...]
+
+
+@dataclass
+class DeviceProgram:
+    """Its arena ends with a word of status for each of `failures`."""
+
+    steps: list[Step]
+    arena_bytes: int
+    outputs: list[tuple[tuple[int, ...], DType]]
+    failures: Mapping[int, Callable[[int], Exception]]  # by the offset of its status
+    replays: bool
+    keeps: object
+    _bindings: dict[tuple[int, ...], "_Binding"] = field(default_factory=dict)
+
+    def run(self, device: Device, arrays: Sequence[int]) -> None:
+        """Given the address of each array's buffer."""
+        arena = device.allocate(self.arena_bytes)
+        buffers, statuses = (0, arena.address, *arrays), np.zeros(len(self.failures), np.int64)
+        binding = self._bindings.pop(buffers, None) or _Binding(
+            [
+                step.bind(device, [buffers[buffer] + offset for buffer, offset in step.places])
+                for step in self.steps
+            ]
+        )
+        self._bindings[buffers] = binding
+        if len(self._bindings) > _MOST_BINDINGS:
+            del self._bindings[next(iter(self._bindings))]
+        first_status = arena.address + min(self.failures, default=0)
+        try:
+            if self.failures:
+                call("cuMemsetD8", first_status, 0, statuses.nbytes)
+            binding.enqueue(device, self.replays and len(self.steps) >= LEAST_REPLAYED)
+        finally:
+            device.wait()
+        for failure, status in zip(
+            self.failures.values(), device.download(first_status, statuses), strict=True
+        ):
+            if status:
+                raise failure(int(status))
+
+
+@dataclass
+class _Binding:
+    steps: list[Enqueue]
+    has_run: bool = False  # a library sets itself up in its first call, which must not be captured
+    graph: Any = None
+
+    def enqueue(self, device: Device, replays: bool) -> None:
+        if replays and self.has_run and self.graph is None:
+            self.graph = _captured(device, self.steps)
+            device.release_with(self, functools.partial(call, "cuGraphExecDestroy", self.graph))
+        if self.graph is not None:
+            call("cuGraphLaunch", self.graph, LEGACY_STREAM)
+            return
+        for step in self.steps:
+            step(LEGACY_STREAM)
+        self.has_run = True
+
+
+def _captured(device: Device, steps: Sequence[Enqueue]) -> Any:
+    """The default stream cannot be captured, so one is kept for this alone."""
+    api = driver.api()
+    if "capturing" not in device.kept:
+        device.kept["capturing"] = int(call("cuStreamCreate", int(api.CUstream_flags.CU_STREAM_NON_BLOCKING)))
+    stream = device.kept["capturing"]
+    call("cuStreamBeginCapture", stream, api.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
+    try:
+        for step in steps:
+            step(stream)
+    finally:
+        graph = call("cuStreamEndCapture", stream)
+    try:
+        return call("cuGraphInstantiate", graph, 0)
+    finally:
+        call("cuGraphDestroy", graph)

@@ -1,0 +1,1 @@
+"""Kernel templates for a GPU. Each has a `launch(problem, multiprocessors)`."""

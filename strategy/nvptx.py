@@ -1,0 +1,53 @@
+"""The rows for kernels that are generated for a GPU. Among equal priorities, the earlier row wins."""
+
+from collections.abc import Callable
+from typing import Any
+
+from ..codegen.grid import Grid
+from ..graph import blas
+from ..schedules.gpu import elements, lines, small, solve, tensor, tiled
+from ..schedules.problem import Product, Routine, Solve
+from .row import GENERAL, GROUP_OPS, SPECIALISED, TYPICAL_MULTIPROCESSORS, OnDevice, Row
+
+Launcher = Callable[[Any, int], Grid]
+_PRODUCTS: dict[str, tuple[int, Launcher, Callable[[Any], str | None]]] = {
+    "small": (SPECIALISED, small.launch, small.rejects),
+    "rows": (SPECIALISED, small.launch_thin, small.rejects_thin),
+    "tensor": (SPECIALISED, tensor.launch, tensor.rejects),
+    "tiled": (GENERAL, tiled.launch, lambda _: None),
+}
+
+
+def _row(
+    name: str, priority: int, launch: Launcher, rejects: Callable[[Any], str | None] = lambda _: None
+) -> Row:
+    return Row(
+        name,
+        priority,
+        lambda problem, _: rejects(problem),
+        lambda problem, _: launch(problem, TYPICAL_MULTIPROCESSORS).kernel.summary(),
+        OnDevice(launch),
+        "cuda",
+    )
+
+
+def _routine(routine: Routine, multiprocessors: int) -> Grid:
+    """It comes to a product, a solve or a formula, which runs as it would by itself."""
+    work = routine.work
+    if isinstance(work, Product):
+        launch = next(launch for _, launch, rejects in _PRODUCTS.values() if rejects(work) is None)
+    else:
+        launch = solve.launch if isinstance(work, Solve) else elements.launch
+    return launch(work, multiprocessors)
+
+
+ROWS = (
+    *(_row(f"batch_matmul.nvptx.{name}", *rest) for name, rest in _PRODUCTS.items()),
+    *(_row(f"{op}.nvptx.{name}", *_PRODUCTS[name]) for op in GROUP_OPS for name in ("tensor", "tiled")),
+    *(_row(f"{op}.nvptx", GENERAL, _routine) for op in sorted(blas.OPS)),
+    *(_row(f"{op}.nvptx", GENERAL, elements.launch) for op in ("pointwise", "copy", "gather", "bounds")),
+    *(
+        _row(f"{op}.nvptx", GENERAL, lines.launch)
+        for op in ("reduce", "cumsum", "softmax", "layer_norm", "rms_norm")
+    ),
+)
