@@ -2,15 +2,14 @@
 
 from collections.abc import Callable, Sequence
 
-from ..core.dtypes import BFLOAT16, FLOAT8, FLOAT16, DType
+from ..core.dtypes import BFLOAT16, DType
 from ..core.gpus import GPU
 from .builder import Function
-from .conversions import convert
 from .values import I32, I64, PTR, VOID, Index, Type, Value
-from .vectors import shuffle
 
 WARP = 32
 CHUNK = 16  # bytes in the widest load, and in a row of a matrix that `load_matrices` reads
+_SIGNS = 0x80008000 - 2**32
 _GLOBAL, _SHARED = Type("ptr addrspace(1)"), Type("ptr addrspace(3)")
 _CONSTRAINTS = {"i16": "h", "i32": "r", "float": "f", _GLOBAL.scalar: "l", _SHARED.scalar: "l"}
 
@@ -84,13 +83,11 @@ def warp_total(value: Value, combine: Callable[[Value, Value], Value]) -> Value:
     return from_lane(value, 0)
 
 
-def start_copy(shared: Value, source: Value, size: Index) -> None:
-    """Of one aligned chunk. The bytes past `size` are not read, and become zeros."""
-    f = shared.function
+def start_copy(shared: Value, source: Value, size: Value | None = None) -> None:
+    """Of one aligned chunk. The bytes past any `size` are not read, and become zeros."""
     operands = shared.cast("addrspacecast", _SHARED), source.cast("addrspacecast", _GLOBAL)
-    _instruction(
-        f, "cp.async.cg.shared.global [$0], [$1], 16, $2", (), *operands, f.value(size).cast("trunc", I32)
-    )
+    text, sizes = "cp.async.cg.shared.global [$0], [$1], 16", [] if size is None else [size]
+    _instruction(shared.function, text + ", $2" * len(sizes), (), *operands, *sizes)
 
 
 def close_copies(f: Function) -> None:
@@ -125,11 +122,17 @@ def multiply_matrices(
 
 
 def float16_pairs(four: Value) -> list[Value]:
-    """From a word of four float8 numbers, which float16 holds exactly."""
+    """From a word of four float8 numbers, which float16 holds exactly. Their order depends on the GPU."""
     f = four.function
     assert isinstance(f.cpu, GPU)
     if f.cpu.converts_float8:
         pairs = (x.cast("trunc", Type("i16")) for x in (four, four.shifted("lshr", 16)))
         return [_instruction(f, "cvt.rn.f16x2.e4m3x2 $0, $1", [I32], pair, pure=True)[0] for pair in pairs]
-    halves = convert(four.cast("bitcast", Type("i8", 4)), FLOAT8, FLOAT16)
-    return [shuffle(halves, lanes).cast("bitcast", I32) for lanes in ((0, 1), (2, 3))]
+    # In a float16's place the bits are 256 times too small. Adding one to a NaN's carries into the top bit.
+    found = []
+    for pair in (four.shifted("shl", 8), four):
+        size = pair & 0x7F007F00
+        bits = pair & _SIGNS | (size | size + 0x01000100 & _SIGNS).shifted("lshr", 1)
+        halves = bits.cast("bitcast", Type("half", 2))
+        found.append(f.emit(halves.type, f"fmul {halves}, splat (half 256.0)").cast("bitcast", I32))
+    return found

@@ -140,7 +140,7 @@ FAMILIES = {
     "softmax": (sg.softmax, A),
     "reduce": (sg.sum, A[0]),
     "trsm_batch": (lambda a: sg.blas.trsm_batch(a, a, unit_diagonal=True), A[:3, :3]),
-    "gather": (lambda x, i: sg.take(x, i, 0), A, np.arange(3)),
+    "bounds": (lambda x, i: sg.take(x, i, 0), A, np.arange(3)),
 }
 
 

@@ -3,6 +3,7 @@
 That suits stacks of small matrices, which the caches hold. For a thin result, a warp shares each long sum.
 """
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from ...codegen import ptx
@@ -11,6 +12,7 @@ from ...codegen.grid import Grid
 from ...codegen.ptx import WARP
 from ...codegen.values import Index, Value, ceil_div, equal, minimum
 from ...codegen.vectors import Vectors
+from ..matrix import spans
 from ..numbers import late, separate
 from ..problem import Axis, Product
 from .products import Numbers
@@ -18,6 +20,7 @@ from .threads import Template, blocks_for, element, item, late_axes, multiply_ad
 
 LIMIT, ROWS = 32, 4
 _REPAYS_COMPILING = 4096  # items
+_UNROLLED_BYTES = 64
 _ENOUGH_THREADS = 2**15
 
 
@@ -81,7 +84,7 @@ class Columns(Template[Schedule]):
             p = s.product.bind(item(s.axes, addresses, index // n // down))
             rows = [p.a.at(minimum(top + row, m - 1), 0) for row in range(s.rows)]
             sums = [f.variable(f.value(0, vectors.type)) for _ in rows]
-            for step in range(k) if isinstance(k, int) else f.range(member, k, s.team):
+            for step in _steps(f, k, vectors) if isinstance(k, int) else f.range(member, k, s.team):
                 b = element(p.b.element(step, column), p.b.dtype, vectors.dtype)
                 for a, total in zip(rows, sums, strict=True):
                     factor = element(a.element(0, step), a.dtype, vectors.dtype)
@@ -90,3 +93,9 @@ class Columns(Template[Schedule]):
             for _ in f.when(equal(member, 0)):
                 for row, value in enumerate(totals):
                     p.store(top + row, column, value)
+
+
+def _steps(f: Function, k: int, vectors: Vectors) -> Iterator[Index]:
+    """Unrolled only so far, as ptxas gives each load a register."""
+    stretches = spans(f, k, _UNROLLED_BYTES // vectors.dtype.itemsize)
+    return (start + step for start, length in stretches for step in range(int(length)))

@@ -7,11 +7,11 @@ shared memory, two ahead of the one that is being multiplied.
 from typing import NamedTuple
 
 from ...codegen import ptx
-from ...codegen.builder import Function
+from ...codegen.builder import Function, Variable
 from ...codegen.conversions import lane_type
 from ...codegen.grid import Grid
 from ...codegen.ptx import CHUNK, WARP
-from ...codegen.values import Index, Value, ceil_div, choose, maximum, minimum, select
+from ...codegen.values import I32, Index, Value, choose, maximum, minimum, select
 from ...codegen.vectors import join, splat
 from ...core.dtypes import FLOAT8, FLOAT32, SHORT_FLOATS, listed
 from ..matrix import Matrix
@@ -24,6 +24,8 @@ SIDE, STAGES, THREADS = 128, 3, 4 * WARP
 QUARTER, FRAGMENT = SIDE // 2, 16
 DEPTH_BYTES = 128
 SLAB_BYTES = SIDE * DEPTH_BYTES
+STAGE_BYTES = 2 * SLAB_BYTES
+_PLACES = range(0, QUARTER, FRAGMENT)
 _RESIDENT = 2  # blocks on a multiprocessor, so that one multiplies while the other stores
 
 
@@ -65,6 +67,10 @@ def launch(problem: Tiled, multiprocessors: int) -> Grid:
     )
 
 
+def _clipped(f: Function, count: Index, most: int) -> Value:
+    return f.value(minimum(maximum(count, 0), most)).cast("trunc", I32)
+
+
 class Slab:
     def __init__(self, source: Matrix, places: Index, k: Index, reading: Reading, first: Index) -> None:
         """`first` is where this warp's places start."""
@@ -78,41 +84,63 @@ class Slab:
 
     def fetch(self, stage: Value, start: Index) -> None:
         """Zeros stand for all that is outside the operand."""
-        f, source, rows, columns = self.f, self.source.at(0, start), self.places, self.k - start
+        source, rows, columns = self.source.at(0, start), self.places, self.k - start
         if self.reading.transposed:
             source, rows, columns = source.T, columns, rows
-        if self.reading.by_chunks:
-            across = self.row_bytes // CHUNK
-            top, chunk = ptx.thread(f) // across, ptx.thread(f) % across
-            size = minimum(maximum(columns * self.size - chunk * CHUNK, 0), CHUNK)
-            mine, shared = source.element(top, 0) + chunk * CHUNK, self._chunk(stage, top, chunk)
-            for down in range(0, SLAB_BYTES // self.row_bytes, THREADS // across):
-                inside = (top + down < rows) & (size > 0)
-                address = choose(inside, mine + down * source.row_stride, source.address)
-                ptx.start_copy(shared + down * self.row_bytes, address, select(inside, size, 0))
-            return
-        type = lane_type(source.dtype)
+        (self._copy if self.reading.by_chunks else self._gather)(stage, source, rows, columns)
+
+    def _copy(self, stage: Value, source: Matrix, rows: Index, columns: Index) -> None:
+        f, across, height = self.f, self.row_bytes // CHUNK, SLAB_BYTES // self.row_bytes
+        top, chunk, step = ptx.thread(f) // across, ptx.thread(f) % across, THREADS // across
+        first, shared = source.element(top, 0) + chunk * CHUNK, self._chunk(stage, top, chunk)
+        # A copy with a size takes four times the instructions.
+        for whole in f.branch((rows >= height) & (columns * self.size >= self.row_bytes)):
+            size, left = (
+                _clipped(f, columns * self.size - chunk * CHUNK, CHUNK),
+                _clipped(f, rows - top, SIDE),
+            )
+            for down in range(0, height, step):
+                inside, address = whole or (left > down) & (size > 0), first + down * source.row_stride
+                ptx.start_copy(
+                    shared + down * self.row_bytes,
+                    choose(inside, address, source.address),
+                    None if whole else choose(inside, size, 0),
+                )
+
+    def _gather(self, stage: Value, source: Matrix, rows: Index, columns: Index) -> None:
+        f, type = self.f, lane_type(source.dtype)
         for byte in f.range(ptx.thread(f) * self.size, SLAB_BYTES, THREADS * self.size):
             row, offset, bits = byte // self.row_bytes, byte % self.row_bytes, f.variable(f.value(0, type))
             for _ in f.when((row < rows) & (offset // self.size < columns)):
                 bits.set(source.element(row, offset // self.size).load(type))
             (self._chunk(stage, row, offset // CHUNK) + offset % CHUNK).store(bits.get())
 
-    def fragments(self, stage: Value, place: int, step: Index) -> list[list[Value]]:
-        """Of 16 places and two chunks of k. Each has the upper and lower 8 for one half of k, then again."""
+    def fragments(self, stage: Value, place: int, step: Index, second: bool) -> list[list[Value]]:
+        """Of 16 places and two chunks of k, in the order of the registers that they are needed in.
+
+        That has the halves of k outermost for the first operand, and the halves of the places for the second.
+        """
         lane = ptx.thread(self.f) % WARP
-        places, half = self.first + place + lane // 8 % 2 * 8, 2 * step + lane // 16
-        row, chunk = (half * 8, places // 8) if self.reading.transposed else (places, half)
-        words = ptx.load_matrices(self._chunk(stage, row + lane % 8, chunk), self.reading.transposed)
+        lower, half = (lane // 8 % 2, lane // 16)[:: -1 if second else 1]
+        places = self.first + lower * 8
+        if self.reading.transposed:
+            row = (
+                self._chunk(stage, half * 8 + lane % 8, places // 8 + place // 8) + step * 16 * self.row_bytes
+            )
+        else:
+            row = self._chunk(stage, places + lane % 8, half + 2 * step) + place * self.row_bytes
+        words = ptx.load_matrices(row, self.reading.transposed)
         if self.source.dtype != FLOAT8:
             return [words]
         # This shuffles k, and does so alike for A and B.
         pairs = [ptx.float16_pairs(word) for word in words]
+        if second:
+            return [pairs[i] + pairs[i + 2] for i in (0, 1)]
         return [[upper[0], lower[0], upper[1], lower[1]] for upper, lower in (pairs[:2], pairs[2:])]
 
 
 class Persistent(Template[Schedule]):
-    family, threads, shared_bytes = "tensor", THREADS, STAGES * 2 * SLAB_BYTES
+    family, threads, shared_bytes = "tensor", THREADS, STAGES * STAGE_BYTES
 
     def summary(self) -> str:
         pipelined = self.schedule.a.by_chunks and self.schedule.b.by_chunks
@@ -121,41 +149,33 @@ class Persistent(Template[Schedule]):
 
     def body(self, f: Function, s: Schedule, addresses: list[Value]) -> None:
         shared, warp, lane = ptx.shared_memory(f), ptx.thread(f) // WARP, ptx.thread(f) % WARP
-        firsts, dtype = (warp // 2 * QUARTER, warp % 2 * QUARTER), s.work.product.a.dtype
-        depth, zero = DEPTH_BYTES // dtype.itemsize, f.value(0, lane_type(FLOAT32))
-        places = range(0, QUARTER, FRAGMENT)
-
-        def stages(number: Index) -> tuple[Value, Value]:
-            stage = shared + number % STAGES * 2 * SLAB_BYTES
-            return stage, stage + SLAB_BYTES
-
+        firsts, depth = (
+            (warp // 2 * QUARTER, warp % 2 * QUARTER),
+            DEPTH_BYTES // s.work.product.a.dtype.itemsize,
+        )
         for whole, top, left in s.work.tiles(f, addresses, SIDE):
-            p = whole.part(top, left)
-            slabs = Slab(p.a, p.m, p.k, s.a, firsts[0]), Slab(p.b.T, p.n, p.k, s.b, firsts[1])
+            p, zero = whole.part(top, left), f.value(0, lane_type(FLOAT32))
+            a, b = Slab(p.a, p.m, p.k, s.a, firsts[0]), Slab(p.b.T, p.n, p.k, s.b, firsts[1])
             sums = {
-                (i, j): [f.variable(zero) for _ in range(4)] for i in places for j in range(0, QUARTER, 8)
+                (i, j): [f.variable(zero) for _ in range(4)] for i in _PLACES for j in range(0, QUARTER, 8)
             }
-            count = ceil_div(p.k, depth)
-            for number in f.range(count + (STAGES - 1)):
-                ptx.await_copies(f, but=STAGES - 2)
-                ptx.barrier(f)  # all have also finished with the stage that is filled next
-                for _ in f.when(number < count):
-                    for slab, stage in zip(slabs, stages(number), strict=True):
-                        slab.fetch(stage, number * depth)
+
+            def fetch(stage: Index, start: Index) -> None:
+                for _ in f.when(start < p.k):
+                    a.fetch(shared + stage, start)
+                    b.fetch(shared + stage + SLAB_BYTES, start)
                 ptx.close_copies(f)
-                for _ in f.when(number >= STAGES - 1):
-                    ready = stages(number + 1)
-                    for step in f.range(DEPTH_BYTES // CHUNK // 2) if dtype == FLOAT8 else range(4):
-                        a, b = (
-                            {place: slab.fragments(stage, place, step) for place in places}
-                            for slab, stage in zip(slabs, ready, strict=True)
-                        )
-                        for (i, j), totals in sums.items():
-                            values = [total.get() for total in totals]
-                            for x, y in zip(a[i], b[j - j % FRAGMENT], strict=True):
-                                values = ptx.multiply_matrices(dtype, x, y[j // 8 % 2 :: 2], values)
-                            for total, value in zip(totals, values, strict=True):
-                                total.set(value)
+
+            for number in f.range(STAGES - 1):
+                fetch(number * STAGE_BYTES, number * depth)
+            ready, free = f.variable(0), f.variable((STAGES - 1) * STAGE_BYTES)
+            for start in f.range(0, p.k, depth):
+                ptx.await_copies(f, but=STAGES - 2)
+                ptx.barrier(f)  # all have also finished with the stage that is free
+                fetch(free.get(), start + (STAGES - 1) * depth)
+                _multiply(a, b, shared + ready.get(), sums)
+                free.set(ready.get())
+                ready.set(select(ready.get() < (STAGES - 1) * STAGE_BYTES, ready.get() + STAGE_BYTES, 0))
             ptx.barrier(f)
             tile = Matrix.dense(shared, FLOAT32, (SIDE + 8) * FLOAT32.itemsize)
             mine = tile.at(firsts[0] + lane // 4, firsts[1] + lane % 4 * 2)
@@ -164,3 +184,17 @@ class Persistent(Template[Schedule]):
                     mine.element(i + down, j).store(join([splat(total.get(), 1) for total in pair]), 8)
             ptx.barrier(f)
             whole.store_tile(top, left, tile, SIDE, THREADS)
+            ptx.barrier(f)
+
+
+def _multiply(a: Slab, b: Slab, stage: Value, sums: dict[tuple[int, int], list[Variable]]) -> None:
+    dtype, steps = a.source.dtype, DEPTH_BYTES // CHUNK // 2
+    for step in a.f.range(steps) if dtype == FLOAT8 else range(steps):
+        rows = {place: a.fragments(stage, place, step, False) for place in _PLACES}
+        columns = {place: b.fragments(stage + SLAB_BYTES, place, step, True) for place in _PLACES}
+        for (i, j), totals in sums.items():
+            values = [total.get() for total in totals]
+            for x, y in zip(rows[i], columns[j - j % FRAGMENT], strict=True):
+                values = ptx.multiply_matrices(dtype, x, y[2:] if j % FRAGMENT else y[:2], values)
+            for total, value in zip(totals, values, strict=True):
+                total.set(value)

@@ -261,6 +261,7 @@ def _checked(match):
 def _instruction(match):
     name, _, rest = match[1].partition(" ")
     operands = f"i64 {rest}" if name == "cp.async.wait_group" else match[2]
+    operands += ", i32 16" * rest.endswith("], 16")
     return f"@sim_{name.replace('.', '_')}({operands})"
 
 
