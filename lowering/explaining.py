@@ -2,7 +2,7 @@
 
 import functools
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 
 from ..core.errors import ArgumentError, Error, SelectionError, ShapeError, UnusedLibraryWarning, unknown
@@ -12,6 +12,7 @@ from ..strategy import table
 from ..strategy.explanation import Decision, Explanation
 from .heat import calls_until_hot
 from .planner import Known, Plan, Planner, Situation
+from .tensors import Storage
 
 TYPICAL_SIZE = 128
 _MOST_VARIED = 4  # named sizes
@@ -108,18 +109,32 @@ def _chosen(plan: Plan) -> str:
 
 def explanation(target: Target, plan: Plan, notes: list[str]) -> Explanation:
     candidates = functools.cache(lambda contest, empty: list(contest.candidates(empty)))
-    decisions = [
-        Decision(
-            job.name,
-            job.op,
-            job.describe(),
-            job.contest.winner.name,
-            candidates(job.contest, job.empty),
-            list(job.fused),
-        )
-        for job in plan.nodes()
-        if job.op not in ("bounds", "roster")  # each is a part of the step after it
-    ]
+    decisions, writers = list[Decision](), dict[Storage, list[int]]()
+
+    def names(storages: Iterable[Storage]) -> list[str]:
+        return [plan.names[x.array] for x in storages if x.array is not None and plan.names]
+
+    for step, whole in enumerate(plan.jobs):
+        # Each of these is a part of the step after it.
+        for job in () if whole.op in ("bounds", "roster") else whole.members or (whole,):
+            written = [job.result.storage] if job.result else []
+            read = dict.fromkeys(x.storage for x in job.tensors)
+            decisions.append(
+                Decision(
+                    job.name,
+                    job.op,
+                    job.describe(),
+                    job.contest.winner.name,
+                    candidates(job.contest, job.empty),
+                    list(job.fused),
+                    step,
+                    reads=sorted({at for x in read if x not in written for at in writers.get(x, ())}),
+                    inputs=names(x for x in read if x not in writers and x not in written),
+                    outputs=names(written),
+                )
+            )
+            for storage in written:
+                writers.setdefault(storage, []).append(len(decisions) - 1)
     chains = [[member.name for member in job.members] for job in plan.jobs if job.op == "chain"]
     passes = [f"{', '.join(names)} run as one pass over the batch." for names in chains[:3]]
     passes += [f"So do {len(chains) - 3} more chains."] * (len(chains) > 3)

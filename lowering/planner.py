@@ -51,6 +51,7 @@ class Situation:
 class Plan:
     arrays: list[Tensor]  # the inputs, and then the outputs
     jobs: list[Job]
+    names: Sequence[str] = ()  # of the arrays
 
     def nodes(self) -> list[Job]:
         """The jobs, with each chain's members in its place."""
@@ -182,7 +183,7 @@ class Planning:
             )
         if len(jobs) > 1 and not planner.forced and not on_gpu:
             jobs = list(chained(jobs, lambda job, op, problem: self._choose(job.name, op, problem, None)))
-        return Plan(arrays, jobs)
+        return Plan(arrays, jobs, (*planner.inputs, *planner.outputs))
 
     def _choose(self, name: str, op: str, problem: Any, region: Region | None) -> Contest:
         forced = self._planner.forced

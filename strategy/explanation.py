@@ -15,6 +15,7 @@ class Candidate:
     priority: int
     status: Literal["chosen", "outranked", "rejected"]
     reason: str
+    seconds: float | None = None  # as tuning measured it, with its epilogue
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,11 @@ class Decision:
     chosen: str
     candidates: list[Candidate]
     fused: list[str]  # the other ops that run in the same kernel
+    step: int  # of the program. The members of a chain or a group share one
+    reads: list[int]  # the positions of the earlier nodes whose results it reads
+    inputs: list[str]  # the graph's, that it reads
+    outputs: list[str]  # the graph's, that it writes
+    seconds: float | None = None  # of its whole step, in a profile
 
 
 @dataclass(frozen=True, repr=False)

@@ -92,16 +92,20 @@ class TestPtxas:
 
     @pytest.mark.parametrize("dtype", ["float32", "float64", "complex64", "int8", "uint64"])
     def test_every_formula(self, dtype, arch, tmp_path):
-        def formulas(x):
+        def formulas(x, mask):
             for op in FORMULAS:
-                for operands in ((x,), (x, x[::-1]), (x[::-1] != 0, x, -x)):
+                for operands in ((x,), (x, x[::-1]), (mask, x, -x)):
                     try:
                         yield pointwise.apply(op, *operands)
                         break
                     except (TypeError, ValueError, IndexError):
                         continue
 
-        assembled(traced(lambda x: tuple(formulas(x)), hollow(100, dtype=dtype)), arch, tmp_path)
+        assembled(
+            traced(lambda *x: tuple(formulas(*x)), hollow(100, dtype=dtype), hollow(100, dtype=bool)),
+            arch,
+            tmp_path,
+        )
 
     def test_all_else(self, arch, tmp_path):
         assembled(OTHERS, arch, tmp_path)
