@@ -1,0 +1,26 @@
+"""Names, counts and times, as the page spells them."""
+
+from collections import Counter
+
+from ...graph.ir import display
+
+
+def shortened(name: str, most: int) -> str:
+    """Cut in the middle, since both ends of a path like `/encoder/layer.3/.../MatMul` tell nodes apart."""
+    text, head = display(name), (most - 1) // 2
+    return text if len(text) <= most else f"{text[:head]}…{text[head + 1 - most :]}"
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def counted(ops: list[str]) -> list[str]:
+    return [op if count == 1 else f"{op} x{count}" for op, count in Counter(ops).items()]
+
+
+def duration(seconds: float) -> str:
+    for unit, scale in ("ns", 1e9), ("µs", 1e6), ("ms", 1e3), ("s", 1):
+        if seconds * scale < 999.5:
+            return f"{seconds * scale:.3g} {unit}"
+    return f"{seconds:,.0f} s"
