@@ -6,6 +6,7 @@ from stratagemm.core.errors import (
     DeviceError,
     DTypeError,
     Error,
+    FileError,
     ModelError,
     OutOfMemoryError,
     OutOfRangeError,
@@ -21,6 +22,8 @@ from stratagemm.frontends import operators as _operators
 from stratagemm.frontends.dispatch import explain
 from stratagemm.frontends.grouped import grouped_matmul
 from stratagemm.frontends.jit import jit
+from stratagemm.frontends.neighbours import register_pool as _register_pool
+from stratagemm.frontends.neighbours import to_dlpack
 from stratagemm.frontends.onnx import from_onnx
 from stratagemm.frontends.operators import (
     astype,
@@ -52,12 +55,13 @@ from stratagemm.frontends.settings import get_num_threads, set_num_threads
 from stratagemm.frontends.weights import pack, pack_int4, quantize_int4
 from stratagemm.graph.ir import Graph
 from stratagemm.graph.value import Value
-from stratagemm.lowering.module import Module, compile
+from stratagemm.lowering.module import Module, compile, load
 from stratagemm.runtime.cuda.arrays import DeviceArray
 from stratagemm.strategy.explanation import Explanation
 from stratagemm.strategy.table import register
 
 __version__ = "0.1.0"
+_register_pool(__version__)
 __all__ = [
     "ArgumentError",
     "DTypeError",
@@ -65,6 +69,7 @@ __all__ = [
     "DeviceError",
     "Error",
     "Explanation",
+    "FileError",
     "Graph",
     "ModelError",
     "Module",
@@ -98,6 +103,7 @@ __all__ = [
     "integer_matmul",
     "jit",
     "layer_norm",
+    "load",
     "log_softmax",
     "matmul",
     "pack",
@@ -113,6 +119,7 @@ __all__ = [
     "squeeze",
     "take",
     "take_along_axis",
+    "to_dlpack",
     "transpose",
 ]  # fmt: skip
 

@@ -7,9 +7,8 @@ from typing import NamedTuple
 import contenders
 import numpy as np
 
-from stratagemm.core import arrays
+from stratagemm.core import arrays, timing
 from stratagemm.core.dtypes import widened
-from stratagemm.frontends import timing
 
 
 def check(result, expected, tolerance):

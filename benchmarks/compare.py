@@ -22,7 +22,7 @@ from rich.progress import Progress
 from rich.table import Table
 
 import stratagemm as sg
-from stratagemm.frontends import timing
+from stratagemm.core import timing
 
 PEERS = [*contenders.PEERS, "openvino", "scipy"]
 SUITES = {

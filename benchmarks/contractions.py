@@ -11,7 +11,7 @@ import numpy as np
 from cases import check
 
 import stratagemm as sg
-from stratagemm.frontends import timing
+from stratagemm.core import timing
 
 # The field, the subscripts, the dtype and the labels' sizes. A fresh draw changes those in capitals.
 SUITES = {

@@ -11,7 +11,7 @@ import numpy as np
 from cases import check, fastest
 
 import stratagemm as sg
-from stratagemm.frontends import timing
+from stratagemm.core import timing
 from stratagemm.graph import reference
 
 SUITES = {

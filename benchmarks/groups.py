@@ -10,7 +10,7 @@ import numpy as np
 from cases import check
 
 import stratagemm as sg
-from stratagemm.frontends import timing
+from stratagemm.core import timing
 from stratagemm.strategy.libraries import calling, mkl
 
 # The dtype, the count of problems, and the ranges of m, n and k.

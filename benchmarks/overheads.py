@@ -17,7 +17,7 @@ import graphs
 import numpy as np
 
 import stratagemm as sg
-from stratagemm.frontends import timing
+from stratagemm.core import timing
 
 
 def once(function, *arguments):

@@ -1,12 +1,15 @@
 """Turns what users pass into arrays that the native entry takes as they are."""
 
+import math
 from typing import Any
 
 import numpy as np
 
 from . import dlpack
-from .dtypes import Array, DType
+from .dtypes import Array, DType, widened
 from .errors import ArgumentError, OutOfMemoryError
+
+ALIGNMENT = 64
 
 
 def view(thing: Any, what: str, anywhere: bool = False) -> Array:
@@ -22,8 +25,7 @@ def view(thing: Any, what: str, anywhere: bool = False) -> Array:
         raise ArgumentError(f"{what} is a lazily negated tensor. Call resolve_neg() on it first")
     try:
         if (gpu := dlpack.gpu_of(thing)) is None:
-            foreign = hasattr(thing, "__dlpack__") and not isinstance(thing, np.ndarray)
-            return dlpack.to_numpy(thing) if foreign else np.asarray(thing)
+            return dlpack.to_numpy(thing) if is_foreign(thing) else np.asarray(thing)
         if anywhere:
             return thing if isinstance(thing, np.ndarray) else dlpack.to_remote(thing, gpu)
     except (TypeError, ValueError, RuntimeError, BufferError) as error:
@@ -51,11 +53,8 @@ def is_plain(array: Array) -> bool:
 
 
 def plain(array: Array) -> Array:
-    if is_plain(array):
-        return array
-    if isinstance(array, dlpack.Remote):
-        raise ArgumentError(f"an array on a GPU must be aligned to its dtype, and {array} is not")
-    return copy(array, array.dtype.newbyteorder("="))
+    kept = is_plain(array) or isinstance(array, dlpack.Remote)
+    return array if kept else copy(array, array.dtype.newbyteorder("="))
 
 
 def copy(array: Array, dtype: DType) -> Array:
@@ -89,3 +88,36 @@ def takes_results(array: Array) -> bool:
             return False
         covered += stride * (size - 1)
     return is_plain(array) and array.flags.writeable
+
+
+def empty(what: str, shape: tuple[int, ...], dtype: DType) -> Array:
+    """Aligned as JAX needs, to take it without a copy."""
+    try:
+        memory = np.empty(math.prod(shape) * dtype.itemsize + ALIGNMENT, np.uint8)
+        return np.ndarray(shape, dtype, memory, -memory.ctypes.data % ALIGNMENT)
+    except (MemoryError, ValueError) as error:
+        raise OutOfMemoryError(f"{what} does not fit in memory: {error}") from None
+
+
+def for_sharing(results: Any) -> Any:
+    """A call's result or tuple of them, aligned. Large ones are already."""
+    if isinstance(results, tuple):
+        return tuple(map(for_sharing, results))
+    if type(results) is not np.ndarray or not results.ctypes.data % ALIGNMENT:
+        return results
+    aligned = empty("a result", results.shape, results.dtype)
+    aligned[...] = results
+    return aligned
+
+
+def is_foreign(thing: Any) -> bool:
+    return hasattr(thing, "__dlpack__") and not isinstance(thing, np.ndarray)
+
+
+def made_up(name: str, shape: tuple[int, ...], dtype: DType) -> Array:
+    """An input of random floats, or else of ones, which suit both masks and token ids."""
+    array = empty(f"input {name!r}", shape, dtype)
+    array[...] = (
+        np.random.default_rng(0).standard_normal(shape, np.float32) if widened(dtype).kind == "f" else 1
+    )
+    return array

@@ -4,7 +4,9 @@ NumPy reads and writes DLPack's capsules. What it would refuse, which is a GPU's
 `ml_dtypes`, is relabelled on the way.
 """
 
+import contextlib
 import ctypes
+import sys
 from typing import Any
 
 import numpy as np
@@ -59,6 +61,12 @@ class Remote(np.ndarray[Any, Any]):
     __str__ = __repr__
 
 
+class Resident:
+    """An array of our own on a GPU."""
+
+    _remote: Remote
+
+
 class _Relabelling:
     def __init__(self, source: Any, **options: Any) -> None:
         self._source, self._options = source, options
@@ -94,7 +102,11 @@ def gpu_of(thing: Any) -> int | None:
 
 def to_remote(thing: Any, gpu: int) -> Remote:
     """Its owner makes the default stream, which is the one that we use, wait for its elements."""
-    return Remote.of(_Relabelling(thing, stream=LEGACY_STREAM).array(), gpu)
+    if isinstance(thing, Resident):
+        return thing._remote
+    torch = sys.modules.get("torch")  # it exports only from its current GPU
+    with torch.cuda.device(gpu) if torch and isinstance(thing, torch.Tensor) else contextlib.nullcontext():
+        return Remote.of(_Relabelling(thing, stream=LEGACY_STREAM).array(), gpu)
 
 
 def capsule_of(array: Array, max_version: tuple[int, int] | None = None) -> Any:
@@ -106,3 +118,16 @@ def capsule_of(array: Array, max_version: tuple[int, int] | None = None) -> Any:
     if isinstance(array, Remote):
         labels.device_type, labels.device = CUDA, array.gpu
     return capsule
+
+
+class Exported:
+    """A NumPy array of any dtype that DLPack has, for another library's `from_dlpack`."""
+
+    def __init__(self, array: Array) -> None:
+        self._array = array
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return CPU, 0
+
+    def __dlpack__(self, *, max_version: Any = None, copy: bool | None = None, **_: Any) -> Any:
+        return capsule_of(self._array.copy() if copy else self._array, max_version)

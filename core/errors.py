@@ -54,6 +54,10 @@ class ModelError(Error, ValueError):
     """A model file that cannot be read, or that uses what is not supported."""
 
 
+class FileError(Error, OSError, ValueError):
+    """A saved module that cannot be written or read, or that is truncated, altered or too new."""
+
+
 class UnusedLibraryWarning(UserWarning):
     """A library named in `-libs=` serves no node."""
 

@@ -20,7 +20,7 @@ class Factor(NamedTuple):
 
     text: str
     nonnegative: bool = True
-    function: Callable[[int, int], int] | None = None
+    function: str | None = None  # one of FUNCTIONS
     arguments: tuple["Size", ...] = ()
 
 
@@ -45,7 +45,7 @@ class Symbol(str):
         def of(factor: Factor) -> int:
             if factor.function is None:
                 return sizes[factor.text]
-            return factor.function(*(evaluate(argument, sizes) for argument in factor.arguments))
+            return _ON_NUMBERS[factor.function](*(evaluate(argument, sizes) for argument in factor.arguments))
 
         if self in sizes:
             return sizes[self]
@@ -145,14 +145,14 @@ def least(left: Size, right: Size) -> Size:
     if surely_at_least(left, right) or surely_at_least(right, left):
         return right if surely_at_least(left, right) else left
     nonnegative = surely_at_least(left, 0) and surely_at_least(right, 0)
-    return _opaque(f"min({left},{right})", nonnegative, min, left, right)
+    return _opaque(f"min({left},{right})", nonnegative, "min", left, right)
 
 
 def greatest(left: Size, right: Size) -> Size:
     if surely_at_least(left, right) or surely_at_least(right, left):
         return left if surely_at_least(left, right) else right
     nonnegative = surely_at_least(left, 0) or surely_at_least(right, 0)
-    return _opaque(f"max({left},{right})", nonnegative, max, left, right)
+    return _opaque(f"max({left},{right})", nonnegative, "max", left, right)
 
 
 def quotient(dividend: Size, divisor: Size) -> Size:
@@ -164,7 +164,7 @@ def quotient(dividend: Size, divisor: Size) -> Size:
     if (exact := _cancel(_terms(dividend), _terms(divisor))) is not None:
         return _from_terms(exact)
     nonnegative = surely_at_least(dividend, 0) and surely_at_least(divisor, 0)
-    return _opaque(f"({dividend})//({divisor})", nonnegative, _divide, dividend, divisor)
+    return _opaque(f"({dividend})//({divisor})", nonnegative, "//", dividend, divisor)
 
 
 def _cancel(dividend: Terms, divisor: Terms) -> Terms | None:
@@ -194,7 +194,11 @@ def _divide(dividend: int, divisor: int) -> int:
     return dividend // divisor if divisor else 0
 
 
-def _opaque(text: str, nonnegative: bool, function: Callable[[int, int], int], *arguments: Size) -> Size:
+FUNCTIONS = {"min": least, "max": greatest, "//": quotient}
+_ON_NUMBERS: dict[str, Callable[[int, int], int]] = {"min": min, "max": max, "//": _divide}
+
+
+def _opaque(text: str, nonnegative: bool, function: str, *arguments: Size) -> Size:
     return _from_terms({(Factor(text, nonnegative, function, arguments),): 1})
 
 

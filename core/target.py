@@ -37,6 +37,10 @@ class Target:
     def __str__(self) -> str:
         return self.text
 
+    def without(self, *options: str) -> "Target":
+        kind, given = _read(self.text)
+        return Target.parse({"kind": kind} | {key: x for key, x in given.items() if key not in options})
+
     @staticmethod
     def parse(description: "TargetLike") -> "Target":
         if isinstance(description, Target):

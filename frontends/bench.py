@@ -1,13 +1,13 @@
 """Times every implementation that accepts one product, beside NumPy."""
 
 import math
-import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
 
+from ..core import timing
 from ..core.dtypes import Array, parts, widened
 from ..core.errors import Error, OutOfMemoryError, ShapeError
 from ..core.sizes import resolve, show
@@ -15,7 +15,6 @@ from ..core.target import TargetLike
 from ..graph.ir import Graph
 from ..graph.value import Value
 from ..lowering.module import compile
-from . import timing
 
 
 @dataclass(frozen=True)
@@ -45,7 +44,7 @@ def time_product(graph: Graph, target: TargetLike, reference: Callable[..., Arra
     flops = 2 * math.prod(resolve((*product.shape, depth), {})) * parts(product.dtype) ** 2
 
     def timed(name: str, function: Callable[..., object]) -> Timing:
-        time.sleep(timing.SETTLE_SECONDS)
+        timing.settle()
         out[...] = 1
         function(*inputs, out=out)
         if function is not reference and not np.array_equal(out, expected):

@@ -20,8 +20,12 @@ from ..core.errors import ArgumentError, Error, ShapeError
 from ..core.target import Target
 from ..graph import products
 from ..graph.ir import Graph
+from ..lowering import saving
 from ..lowering.explaining import explain_sizes
+from ..lowering.module import DEFAULT_BUDGET, compile
 from ..lowering.planner import Planner
+from ..lowering.saving.container import replacing
+from ..strategy.explanation import Explanation
 from . import doctor as checkup
 from . import models
 from .aocl import files, running
@@ -44,6 +48,15 @@ TransposeB = Annotated[bool, typer.Option("--transpose-b", help="Swap the second
 Sizes = Annotated[
     list[str] | None, typer.Option(help="A named size's value, as batch=8. Repeat it for others.")
 ]
+Model = Annotated[Path, typer.Argument(help="An ONNX file, or a saved module.")]
+Subject = Annotated[
+    str, typer.Argument(help="A model, or the first operand's shape: 12x128x64 or batch,128,64.")
+]
+OwnTarget = Annotated[str | None, typer.Option(help='Such as "llvm -libs=mkl". A saved module has its own.')]
+Threads = Annotated[int | None, typer.Option(help="How many to use.")]
+Budget = Annotated[float, typer.Option(help="The most seconds to spend on tuning.")]
+Html = Annotated[Path | None, typer.Option("--html", help="Write the report as a web page, in this file.")]
+Full = Annotated[bool, typer.Option("--full", help="List every candidate, even in a large graph.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
@@ -56,43 +69,111 @@ def doctor(as_json: AsJson = False) -> None:
 
 @app.command()
 def explain(
-    a: Annotated[
-        str, typer.Argument(help="An ONNX file, or the first operand's shape: 12x128x64 or batch,128,64.")
-    ],
+    a: Subject,
+    b: Second = None,
+    dtype: DTypeName = "float32",
+    target: OwnTarget = None,
+    transpose_a: TransposeA = False,
+    transpose_b: TransposeB = False,
+    size: Sizes = None,
+    full: Full = False,
+    html: Html = None,
+    as_json: AsJson = False,
+) -> None:
+    """Show which implementation would serve each node of a model, or A @ B, and why. Compiles nothing."""
+    if b is None and saving.is_saved(a):
+        planner = saving.load(a, target)
+    else:
+        graph = from_onnx(a) if b is None else _graph(a, b, dtype, transpose_a, transpose_b)
+        planner = Planner(graph, Target.parse(target or "llvm"))
+    _show(explain_sizes(planner, _sizes(size)), full, html, as_json)
+
+
+@app.command()
+def tune(
+    a: Subject,
     b: Second = None,
     dtype: DTypeName = "float32",
     target: TargetText = "llvm",
     transpose_a: TransposeA = False,
     transpose_b: TransposeB = False,
     size: Sizes = None,
-    full: Annotated[
-        bool, typer.Option("--full", help="List every candidate, even in a large graph.")
-    ] = False,
+    budget: Budget = DEFAULT_BUDGET,
+    threads: Threads = None,
+    full: Full = False,
+    html: Html = None,
     as_json: AsJson = False,
 ) -> None:
-    """Show which implementation would serve each node of a model, or A @ B, and why. Compiles nothing."""
-    graph = from_onnx(a) if b is None else _graph(a, b, dtype, transpose_a, transpose_b)
-    explanation = explain_sizes(Planner(graph, Target.parse(target)), _sizes(size))
-    print(json.dumps(explanation.to_dict(), indent=2) if as_json else explanation.text(full))
+    """Time every candidate for each node of a model, or A @ B. Later tuning reuses the results."""
+    set_num_threads(threads)
+    wanted = _sizes(size) or True
+    if b is None:
+        module = models.opened(Path(a), target, wanted, budget)
+    else:
+        module = compile(_graph(a, b, dtype, transpose_a, transpose_b), target, tune=wanted, budget=budget)
+    _show(module.explain(), full, html, as_json)
+
+
+@app.command("compile")
+def compile_model(
+    model: Model,
+    output: Annotated[Path, typer.Option("--output", "-o", help="The file to write.")],
+    target: OwnTarget = None,
+    tunes: Annotated[bool, typer.Option("--tune", help="Time the candidates, and keep the choices.")] = False,
+    size: Sizes = None,
+    budget: Budget = DEFAULT_BUDGET,
+    threads: Threads = None,
+) -> None:
+    """Compile a model, and save it as one file that needs no onnx to load."""
+    if size and not tunes:
+        raise ArgumentError("--size is for --tune. A saved module serves every size")
+    if output.exists() and model.exists() and output.samefile(model) and not saving.is_saved(model):
+        raise ArgumentError(f"the output would replace the model {model}")
+    set_num_threads(threads)
+    models.opened(model, target, tunes and (_sizes(size) or True), budget).save(output)
+    print(f"Wrote {output}, of {output.stat().st_size / 1e6:.1f} MB.")
 
 
 @app.command()
 def run(
-    model: Annotated[Path, typer.Argument(help="An ONNX file.")],
+    model: Model,
     given: Annotated[
         list[str] | None,
         typer.Option("--input", help="NAME=FILE.npy, or an .npz file of inputs. Others are made up."),
     ] = None,
     size: Sizes = None,
     output: Annotated[Path | None, typer.Option(help="Save the results in this .npz file.")] = None,
-    target: TargetText = "llvm",
-    threads: Annotated[int | None, typer.Option(help="How many to use.")] = None,
+    target: OwnTarget = None,
+    threads: Threads = None,
+    profiles: Annotated[bool, typer.Option("--profile", help="Time each step.")] = False,
+    html: Html = None,
     as_json: AsJson = False,
 ) -> None:
     """Compile a model, run it, and show its results' shapes and its time."""
     set_num_threads(threads)
-    report = models.run(from_onnx(model), target, given or [], _sizes(size), output)
-    print(json.dumps(report, indent=2) if as_json else models.describe(report))
+    report, profile = models.run(model, target, given or [], _sizes(size), output, profiles or bool(html))
+    if html:
+        _write_page(profile.explanation, html)
+    print(json.dumps(report, indent=2) if as_json else f"{profile}\n" * profiles + models.describe(report))
+
+
+def _show(explanation: Explanation, full: bool, html: Path | None, as_json: bool) -> None:
+    if html:
+        _write_page(explanation, html)
+    print(
+        json.dumps(explanation.to_dict(), indent=2)
+        if as_json
+        else f"Wrote {html}."
+        if html
+        else explanation.text(full)
+    )
+
+
+def _write_page(explanation: Explanation, path: Path) -> None:
+    if path.is_file() and (saving.is_saved(path) or path.suffix.lower() == ".onnx"):
+        raise ArgumentError(f"--html takes the file to write, and {path} is a model")
+    with replacing(path) as file:
+        file.write(explanation.html().encode())
 
 
 def _sizes(texts: list[str] | None) -> dict[str, int]:

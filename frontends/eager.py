@@ -12,9 +12,9 @@ from ..core.target import Target, TargetLike
 from ..graph.ir import Graph
 from ..graph.value import Value
 from ..lowering import device_linker, explaining
+from ..lowering.dispatching import bind_sizes
 from ..lowering.linker import Linker
 from ..lowering.lists import Runner
-from ..lowering.module import bind_sizes
 from ..lowering.planner import Known, Planner, Situation
 from ..runtime.dispatcher import Dispatcher
 from ..runtime.program import Program
@@ -63,7 +63,7 @@ def _new_entry(op: Op, target: TargetLike, *arguments: Any) -> Callable[..., Any
         dispatcher,
         parsed,
         lambda inputs, outputs: (dispatcher.check(inputs, outputs), _situation(inputs, outputs)),
-        lambda plan: explaining.warn_of_unused_libraries(parsed, plan, stacklevel=7, whole_graph=False),
+        lambda plan, _: explaining.warn_of_unused_libraries(parsed, plan, stacklevel=7, whole_graph=False),
         updates=any(argument is OLD for argument in arguments),
         scalars=True,
     )

@@ -1,6 +1,7 @@
 """Traces a function of arrays into a graph."""
 
 import functools
+import operator
 import weakref
 from collections.abc import Callable, Hashable
 from typing import Any, overload
@@ -43,11 +44,11 @@ Modules = dict[Hashable, tuple[Module, Callable[[Any], Any]]]
 class Jitted:
     """A function that is traced and compiled once for each set of shapes, dtypes and other arguments."""
 
-    def __init__(self, function: Callable[..., Any], target: TargetLike) -> None:
+    def __init__(self, function: Callable[..., Any], target: TargetLike, tune: bool = False) -> None:
         if not callable(function):
             raise ArgumentError(f"jit takes a function, got {function!r}")
         functools.update_wrapper(self, function, updated=())
-        self._function, self._target = function, Target.parse(target)
+        self._function, self._target, self._tune = function, Target.parse(target), tune
         self._modules: Modules = {}
         self._instances: dict[int, Modules] = {}
 
@@ -70,8 +71,10 @@ class Jitted:
             graph, restore = self._trace(arguments, list(named))
             if len(self._modules) >= MOST_MODULES:
                 self._modules.clear()
-            known = self._modules[key] = compile(graph, self._target), restore
-        return known[1](known[0](*[x for x in arguments if type(x) in _ARRAYS], out=out))
+            known = self._modules[key] = compile(graph, self._target, tune=self._tune), restore
+        results = known[0](*[x for x in arguments if type(x) in _ARRAYS], out=out)
+        converted = out is None and not all(map(operator.is_, given, arguments))
+        return known[1](arrays.for_sharing(results) if converted else results)
 
     def __get__(self, instance: Any, owner: object = None) -> Any:
         """As a method, each instance has traces of its own, since they hold its attributes as constants."""
@@ -82,7 +85,7 @@ class Jitted:
                 weakref.finalize(instance, self._instances.pop, id(instance), None)
             except TypeError:
                 raise ArgumentError("a traced method's class needs a __weakref__ slot") from None
-        bound = Jitted(functools.partial(self._function, instance), self._target)
+        bound = Jitted(functools.partial(self._function, instance), self._target, self._tune)
         bound._modules = self._instances.setdefault(id(instance), {})
         return bound
 
@@ -93,7 +96,10 @@ class Jitted:
         ]
 
     def explain(self, /, *positional: Any, **named: Any) -> Explanation:
-        return explain_sizes(Planner(self.trace(*positional, **named), self._target), {})
+        graph = self.trace(*positional, **named)
+        if self._tune:
+            return compile(graph, self._target, tune=True).explain()
+        return explain_sizes(Planner(graph, self._target), {})
 
     def _trace(self, arguments: list[Any], keywords: list[str]) -> tuple[Graph, Callable[[Any], Any]]:
         """The graph, and what turns a module's result into the function's kind of result."""
@@ -140,9 +146,12 @@ def _returned(graph: Graph, item: Any) -> Value:
 
 
 @overload
-def jit(function: Callable[..., Any], target: TargetLike = "llvm") -> Jitted: ...
+def jit(function: Callable[..., Any], target: TargetLike = "llvm", *, tune: bool = False) -> Jitted: ...
 @overload
-def jit(*, target: TargetLike = "llvm") -> Callable[[Callable[..., Any]], Jitted]: ...
-def jit(function: Callable[..., Any] | None = None, target: TargetLike = "llvm") -> Any:
+def jit(*, target: TargetLike = "llvm", tune: bool = False) -> Callable[[Callable[..., Any]], Jitted]: ...
+def jit(
+    function: Callable[..., Any] | None = None, target: TargetLike = "llvm", *, tune: bool = False
+) -> Any:
     """Compiles a function of arrays as one graph. Use it as `jit(f)`, `@jit` or `@jit(target=...)`."""
-    return functools.partial(Jitted, target=target) if function is None else Jitted(function, target)
+    decorator = functools.partial(Jitted, target=target, tune=tune)
+    return decorator if function is None else decorator(function)

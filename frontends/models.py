@@ -10,47 +10,69 @@ from typing import Any
 
 import numpy as np
 
-from ..core.dtypes import Array, widened
-from ..core.errors import ArgumentError, OutOfMemoryError, unknown
-from ..core.sizes import as_shape, resolve, show
-from ..graph.ir import Graph, display
-from ..graph.value import Value
-from ..lowering.module import compile
-from . import timing
+from ..core import arrays, timing
+from ..core.dtypes import Array
+from ..core.errors import ArgumentError, unknown
+from ..core.sizes import show
+from ..graph.ir import display
+from ..lowering import saving
+from ..lowering.module import DEFAULT_BUDGET, Module, compile, load
+from .onnx import from_onnx
+
+
+def opened(path: Path, target: str | None, tune: Any = False, budget: float = DEFAULT_BUDGET) -> Module:
+    """A saved module, or an ONNX file compiled."""
+    if not saving.is_saved(path):
+        return compile(from_onnx(path), target or "llvm", tune=tune, budget=budget)
+    if tune:
+        raise ArgumentError(f"{path} is compiled already. Tune the model that it came from")
+    return load(path, target)
 
 
 def run(
-    graph: Graph, target: str, files: Sequence[str], sizes: Mapping[str, int], output: Path | None
-) -> dict[str, Any]:
+    path: Path,
+    target: str | None,
+    files: Sequence[str],
+    sizes: Mapping[str, int],
+    output: Path | None,
+    profiles: bool,
+) -> tuple[dict[str, Any], Any]:
+    """A report, and any profile."""
+    start = time.perf_counter()
+    module = opened(path, target)
+    compile_seconds = time.perf_counter() - start
+    names = {size: 1 for shape, _ in module.inputs.values() for size in shape if isinstance(size, str)}
     given = {name: array for text in files for name, array in _read(text).items()}
-    for kind, names, valid in (("input", given, graph.inputs), ("size", sizes, graph.size_names)):
-        for name in names.keys() - valid.keys():
+    for kind, used, valid in (("input", given, module.inputs), ("size", sizes, names)):
+        for name in used.keys() - valid.keys():
             raise ArgumentError(unknown(kind, name, valid))
     seen = {
         size: actual
         for name, array in given.items()
-        for size, actual in zip(graph.inputs[name].shape, array.shape, strict=False)
+        for size, actual in zip(module.inputs[name][0], array.shape, strict=False)
         if isinstance(size, str)
     }
-    known: dict[Any, int] = {**dict.fromkeys(graph.size_names, 1), **seen, **sizes}
+    known: dict[Any, int] = {**names, **seen, **sizes}
     inputs = [
-        given[name] if name in given else _made_up(name, value, known) for name, value in graph.inputs.items()
+        given[name]
+        if name in given
+        else arrays.made_up(name, tuple(known.get(x, x) for x in shape), np.dtype(dtype))
+        for name, (shape, dtype) in module.inputs.items()
     ]
-    start = time.perf_counter()
-    module = compile(graph, target)
-    compile_seconds = time.perf_counter() - start
     found = module(*inputs)
-    results = dict(zip(graph.outputs, found if isinstance(found, tuple) else (found,), strict=True))
+    results = dict(zip(module.outputs, found if isinstance(found, tuple) else (found,), strict=True))
     if output:
         _save(output, results)
-    return {
-        "made_up": [name for name in graph.inputs if name not in given],
+    report = {
+        "made_up": [name for name in module.inputs if name not in given],
         "outputs": {
             name: {"dtype": array.dtype.name, "shape": array.shape} for name, array in results.items()
         },
         "compile_seconds": compile_seconds,
         "seconds": timing.seconds(lambda: module(*inputs)),
     }
+    profile = module.profile(*inputs) if profiles else None
+    return report | ({"profile": profile.to_dict()} if profile else {}), profile
 
 
 def describe(report: Mapping[str, Any]) -> str:
@@ -72,17 +94,6 @@ def _read(text: str) -> dict[str, Array]:
         return {name: found} if name else dict(found)
     except (OSError, ValueError, EOFError, zipfile.BadZipFile) as error:
         raise ArgumentError(f"cannot read the input {path}: {error}") from None
-
-
-def _made_up(name: str, value: Value, sizes: Mapping[str, int]) -> Array:
-    """Random floats, and ones otherwise, which suit both masks and token ids."""
-    shape = resolve(as_shape(resolve(value.shape, sizes), f"input {name!r}"), {})
-    try:
-        if widened(value.dtype).kind == "f":
-            return np.random.default_rng(0).standard_normal(shape).astype(value.dtype)
-        return np.ones(shape, value.dtype)
-    except MemoryError as error:
-        raise OutOfMemoryError(f"input {name!r} does not fit in memory: {error}") from None
 
 
 def _save(path: Path, results: Mapping[str, Array]) -> None:

@@ -8,13 +8,11 @@ from numpy.typing import DTypeLike
 from ..core import arrays, cpus
 from ..core.dtypes import (
     BFLOAT16,
-    BYTES,
     FLOAT32,
     FLOAT64,
     HALVES,
     INT4,
     INT8,
-    INT32,
     Array,
     as_dtype,
     widened,
@@ -22,9 +20,8 @@ from ..core.dtypes import (
 from ..core.errors import ArgumentError, DTypeError, ShapeError
 from ..core.packing import PackedWeights, Parts, Scaling
 from ..core.sizes import show
-from ..graph.products import summed_in
 from ..runtime import workspace
-from ..schedules.blocking import weight_format
+from ..schedules.blocking import packing_format
 
 _BAND_ELEMENTS = 2**20  # quantised at a time, which bounds the temporary arrays
 
@@ -32,10 +29,7 @@ _BAND_ELEMENTS = 2**20  # quantised at a time, which bounds the temporary arrays
 def pack(weights: Any) -> PackedWeights:
     """A copy of a matrix [k, n], or of a stack of them, in the layout that products read fastest."""
     values = _matrices(weights, "pack")
-    dtype = values.dtype
-    sums = INT32 if dtype in BYTES else FLOAT32 if dtype == INT4 else summed_in(dtype, dtype, dtype, 0)
-    form = weight_format(cpus.host(), dtype, dtype, sums)
-    return PackedWeights(Parts(values), form._replace(dtype=dtype), workspace.zeros)
+    return PackedWeights(Parts(values), packing_format(cpus.host(), values.dtype), workspace.zeros)
 
 
 def pack_int4(q: Any, scale: Any, zero_point: Any = None, *, group_size: int | None = None) -> PackedWeights:
@@ -63,7 +57,7 @@ def pack_int4(q: Any, scale: Any, zero_point: Any = None, *, group_size: int | N
                 f"got {show(table.shape)}"
             ) from None
     scaling = Scaling(scales.dtype, zero_point is not None, rows)
-    form = weight_format(cpus.host(), FLOAT32, INT4, FLOAT32, scaling)
+    form = packing_format(cpus.host(), INT4, scaling)
     return PackedWeights(Parts(values, *tables.values()), form, workspace.zeros)
 
 

@@ -2,11 +2,12 @@
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
-from ..core.dtypes import Array
-from ..core.packing import Format, PackedWeights, Parts, pack
+from ..core.dtypes import Array, DType
+from ..core.packing import Format, PackedWeights, Parts, pack, unpack
 from ..core.sizes import dense_strides
 from ..runtime import workspace
 from ..runtime.program import aligned
@@ -44,7 +45,7 @@ class Constant:
         self._load: Callable[[], Array] | None = load
         self.only_multiplied, self.lasting, self.weights = only_multiplied, lasting, weights
         self._dense: Array | None = None
-        self._packed: dict[tuple[object, ...], Array] = {}
+        self._packed: dict[tuple[int, tuple[int, ...], tuple[int, ...], Format], Array] = {}
 
     def dense(self) -> Array:
         if self._dense is None:
@@ -85,6 +86,18 @@ class Constant:
             )
         return self._packed[key]
 
+    def recovered(self, shape: tuple[int, ...], dtype: DType) -> Array:
+        """Its elements, even if only their packed forms are left."""
+        if self._dense is not None or not (self.only_multiplied and self._packed):
+            return self.passing()
+        whole = np.zeros(shape, dtype)
+        for (offset, sides, strides, form), strips in sorted(self._packed.items(), key=_precision):
+            values = unpack(strips, form, *sides[-2:]).values
+            np.ndarray(sides, dtype, whole, offset, strides)[...] = (
+                values if dtype.kind == "c" else values.real
+            )
+        return whole
+
     def release_source(self, least_bytes: int) -> None:
         """For when no other form can ever be asked for."""
         if self.only_multiplied and sum(packed.nbytes for packed in self._packed.values()) >= least_bytes:
@@ -93,3 +106,7 @@ class Constant:
     def _read(self) -> Array:
         assert self._load is not None, "the source is released only when every use is packed"
         return self._load()
+
+
+def _precision(item: tuple[tuple[Any, ...], Array]) -> int:
+    return int(item[0][-1].dtype.itemsize)

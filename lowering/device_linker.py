@@ -15,7 +15,7 @@ from ..runtime.cuda import device as devices
 from ..runtime.cuda import driver
 from ..runtime.cuda.device import Device, Function, Memory
 from ..runtime.cuda.entry import DeviceEntry, skew
-from ..runtime.cuda.program import DeviceProgram, Step, bind_kernel
+from ..runtime.cuda.program import DeviceProgram, KernelLaunch, Step
 from ..runtime.dispatcher import Signature
 from ..runtime.program import ABSOLUTE, ARENA, FIRST_ARRAY, Place
 from ..strategy import table
@@ -41,7 +41,7 @@ def has_driver() -> bool:
     return True
 
 
-def _find(target: Target, number: int) -> Device:
+def find(target: Target, number: int) -> Device:
     """Names all that is missing at once."""
     needs: list[Callable[[], object]] = [lambda: devices.get(number)]
     missing = []
@@ -59,22 +59,22 @@ def entry(
     signature: Signature,
     target: Target,
     situate: Callable[[Sequence[Array], Sequence[Array] | None], tuple[Planner, Situation]],
-    inspect: Callable[[Plan], None] = lambda _: None,
+    review: Callable[[Plan, DeviceProgram], DeviceProgram | None] = lambda *_: None,
     updates: bool = False,
     scalars: bool = False,
 ) -> DeviceEntry:
-    """`situate` checks a call's arrays, and `inspect` is shown each new plan."""
+    """`situate` checks a call's arrays, and `review` is shown each new program, which it may replace."""
     linker = functools.cache(lambda device: DeviceLinker(target, device))
 
     def build(device: Device, inputs: Sequence[Array], outputs: Sequence[Array] | None) -> DeviceProgram:
         planner, situation = situate(inputs, outputs)
         plan = planner.plan(replace(situation, skews=[skew(array) for array in (*inputs, *(outputs or ()))]))
-        inspect(plan)
         linked: DeviceLinker = linker(device)
         self_checks.require(plan, device, linked.gpu, target, linked.program)
-        return linked.program(plan, len(inputs))
+        program = linked.program(plan, len(inputs))
+        return review(plan, program) or program
 
-    return DeviceEntry(signature, functools.partial(_find, target), build, updates, scalars)
+    return DeviceEntry(signature, functools.partial(find, target), build, updates, scalars)
 
 
 class DeviceLinker:
@@ -94,7 +94,7 @@ class DeviceLinker:
             if storage.constant is None:
                 return Place(ARENA, offsets[storage] + tensor.offset)
             if storage.constant not in self._constants:
-                self._constants[storage.constant] = self._device.upload(storage.constant.passing())
+                self._constants[storage.constant] = self._device.constant(storage.constant.dense())
             return Place(ABSOLUTE, self._constants[storage.constant].address + tensor.offset)
 
         for job in jobs:
@@ -109,7 +109,7 @@ class DeviceLinker:
                 places.append(Place(ARENA, arena_bytes))
                 arena_bytes += WORD
             steps.append(
-                Step(functools.partial(bind_kernel, self._load(launch.kernel), launch), tuple(places))
+                Step(functools.partial(KernelLaunch, self._load(launch.kernel), launch), tuple(places))
             )
         outputs = [(array.shape, array.dtype) for array in plan.arrays[inputs:]]
         constants = {tensor.storage.constant for job in jobs for tensor in job.tensors}

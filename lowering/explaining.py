@@ -8,8 +8,10 @@ from dataclasses import replace
 from ..core.errors import ArgumentError, Error, SelectionError, ShapeError, UnusedLibraryWarning, unknown
 from ..core.sizes import as_size
 from ..core.target import Target
+from ..graph import blas
 from ..strategy import table
 from ..strategy.explanation import Decision, Explanation
+from ..strategy.measurements import nearest
 from .heat import calls_until_hot
 from .planner import Known, Plan, Planner, Situation
 from .tensors import Storage
@@ -19,7 +21,7 @@ _MOST_VARIED = 4  # named sizes
 
 
 def likely_plans(planner: Planner, given: Mapping[str, int]) -> Iterator[tuple[Situation, Plan]]:
-    """Plans for sizes that between them reach each kind of kernel, typical sizes first.
+    """Plans for sizes that between them reach each kind of kernel, tuned and typical sizes first.
 
     Sizes that the graph or a forced row refuses are passed over. A refusal that no size changes is raised.
     """
@@ -30,6 +32,7 @@ def likely_plans(planner: Planner, given: Mapping[str, int]) -> Iterator[tuple[S
     )
     varied = free[:_MOST_VARIED]
     guesses = [
+        *({name: tuned.sizes[name] for name in free} for tuned in planner.tunings),
         typical,
         *(typical | {name: 1} for name in varied),
         ones,
@@ -60,7 +63,9 @@ def explain_sizes(planner: Planner, sizes: Mapping[str, int]) -> Explanation:
         raise ArgumentError(
             f"no usual sizes suit this graph. Pass explain() {', '.join(planner.size_names)} by name"
         )
-    (situation, plan), notes = likely, []
+    (situation, plan), notes = likely, list(planner.notes)
+    if planner.tunings and not nearest(planner.tunings, situation.sizes):
+        notes.append("No sizes near these were tuned, so priorities decide.")
     if assumed := [f"{name}={size}" for name, size in situation.sizes.items() if name not in sizes]:
         notes.append(f"This assumes {', '.join(assumed)}. Pass other sizes to explain() by name.")
     if calls := calls_until_hot(plan):
@@ -78,6 +83,12 @@ def explain_arrays(planner: Planner, situation: Situation) -> Explanation:
     return explanation(
         planner.target, planner.plan(replace(situation, known=Known.SIZES)), notes * (calls > 1)
     )
+
+
+def steady_plan(planner: Planner, situation: Situation) -> Plan:
+    """The one that serves after many calls."""
+    plan = planner.plan(situation)
+    return planner.plan(replace(situation, known=Known.SIZES)) if calls_until_hot(plan) else plan
 
 
 def open_libraries(target: Target) -> None:
@@ -118,7 +129,9 @@ def explanation(target: Target, plan: Plan, notes: list[str]) -> Explanation:
         # Each of these is a part of the step after it.
         for job in () if whole.op in ("bounds", "roster") else whole.members or (whole,):
             written = [job.result.storage] if job.result else []
-            read = dict.fromkeys(x.storage for x in job.tensors)
+            storages = [x.storage for x in job.tensors]
+            in_place = [x for x in written if storages.count(x) > 1 or job.op in blas.OPS]
+            read = [x for x in dict.fromkeys(storages) if x not in written] + in_place
             decisions.append(
                 Decision(
                     job.name,
@@ -128,11 +141,13 @@ def explanation(target: Target, plan: Plan, notes: list[str]) -> Explanation:
                     candidates(job.contest, job.empty),
                     list(job.fused),
                     step,
-                    reads=sorted({at for x in read if x not in written for at in writers.get(x, ())}),
+                    reads=sorted({at for x in read for at in writers.get(x, ())}),
                     inputs=names(x for x in read if x not in writers and x not in written),
                     outputs=names(written),
                 )
             )
+            for at in (at for storage in in_place for at in writers.pop(storage, ())):
+                decisions[at].outputs.clear()  # it is this node that finishes them
             for storage in written:
                 writers.setdefault(storage, []).append(len(decisions) - 1)
     chains = [[member.name for member in job.members] for job in plan.jobs if job.op == "chain"]
@@ -140,4 +155,12 @@ def explanation(target: Target, plan: Plan, notes: list[str]) -> Explanation:
     passes += [f"So do {len(chains) - 3} more chains."] * (len(chains) > 3)
     groups = [len(job.members) for job in plan.jobs if job.op == "grouped_matmul" and len(job.members) > 1]
     passes += [f"{count} grouped products run as one step." for count in groups[:3]]
+    for library in target.libs:
+        lost = [
+            node
+            for node in decisions
+            if node.chosen.split(".")[1] != library
+            and any(x.seconds and x.name.split(".")[1] == library for x in node.candidates)
+        ]
+        passes += [f"{library} is in -libs, but lost in tuning at {len(lost)} of the nodes."] * bool(lost)
     return Explanation(str(target), decisions, passes + notes)

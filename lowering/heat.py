@@ -64,7 +64,7 @@ def _saving(job: Job) -> float:
         or winner.name.endswith(".packed")
         or (product.layout_fixed and product.arranged().m > 32)
     )
-    if settled or winner.provider != "llvm":
+    if settled or not (winner.generated or job.contest.has_faster):
         return 0
     cost, short_side = cycles(product, job.contest.target.cpu), min(product.n, product.k)
     gains = cost < _SMALL_ITEM * product.batch or short_side < 64

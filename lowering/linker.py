@@ -9,8 +9,7 @@ import numpy as np
 
 from ..codegen import machine
 from ..codegen.kernel import Code
-from ..core.dtypes import DType
-from ..core.errors import OutOfMemoryError
+from ..core import arrays
 from ..core.packing import Format
 from ..core.sizes import show
 from ..core.target import Target
@@ -26,7 +25,7 @@ from .planner import Known, Plan, Planner, Situation
 from .tensors import Storage, Tensor
 
 _MOST_KEPT = 512
-_CHECKED_BYTES = 2**26  # an output this large goes through Python, to report a failure as ours
+_LARGE_BYTES = 2**19  # such an output can afford Python, which aligns it and reports a failure as ours
 
 
 def thread_count(target: Target) -> int:
@@ -64,10 +63,24 @@ class Linker:
         return plan, self.program(plan, len(planner.inputs), calls or 0)
 
     def program(self, plan: Plan, inputs: int, calls: int = 0) -> Program:
+        return self._assembled(plan, inputs, calls, *self._steps(plan))
+
+    def programs_by_step(self, plan: Plan, inputs: int) -> list[Program]:
+        """The whole program, and then one for each of its steps, all with the same arena."""
+        jobs, steps, arena_bytes = self._steps(plan)
+        parts = [(jobs, steps), *(([job], [step]) for job, step in zip(jobs, steps, strict=True))]
+        return [self._assembled(plan, inputs, 0, *part, arena_bytes) for part in parts]
+
+    def _steps(self, plan: Plan) -> tuple[list[Job], list[Step], int]:
         jobs, most_threads = [job for job in plan.jobs if not job.empty], thread_count(self.target)
         offsets, arena_bytes = arena_offsets(jobs)
         space = self._arena if arena_bytes else workspace.shared
-        steps = [self._step(job, offsets, most_threads, space) for job in jobs]
+        return jobs, [self._step(job, offsets, most_threads, space) for job in jobs], arena_bytes
+
+    def _assembled(
+        self, plan: Plan, inputs: int, calls: int, jobs: list[Job], steps: list[Step], arena_bytes: int
+    ) -> Program:
+        space, most_threads = self._arena if arena_bytes else workspace.shared, thread_count(self.target)
         reaches = [program.reach(array.shape, array.strides, array.dtype.itemsize) for array in plan.arrays]
         words = program.encode(steps, reaches, arena_bytes, most_threads, calls)
         outputs = plan.arrays[inputs:]
@@ -131,18 +144,9 @@ def _fail(failures: Mapping[int, Callable[[int], Exception]], step: int, status:
 
 def _allocator(outputs: list[Tensor]) -> Callable[[], object]:
     makers = [
-        functools.partial(
-            _large if output.bytes > _CHECKED_BYTES else np.empty,
-            output.shape,
-            output.dtype,
-        )
-        for output in outputs
+        functools.partial(arrays.empty, f"the {x.dtype} {show(x.shape)} output", x.shape, x.dtype)
+        if x.bytes >= _LARGE_BYTES
+        else functools.partial(np.empty, x.shape, x.dtype)
+        for x in outputs
     ]
     return makers[0] if len(makers) == 1 else lambda: tuple([make() for make in makers])
-
-
-def _large(shape: tuple[int, ...], dtype: DType) -> object:
-    try:
-        return np.empty(shape, dtype)
-    except MemoryError as error:
-        raise OutOfMemoryError(f"the {dtype} {show(shape)} output does not fit in memory: {error}") from None

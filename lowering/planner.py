@@ -3,7 +3,7 @@
 import enum
 import math
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from ..core.errors import ArgumentError, SelectionError, ShapeError, unknown
@@ -13,6 +13,7 @@ from ..graph import products, reference
 from ..graph.ir import Graph
 from ..graph.value import VIEWS, Value
 from ..strategy import selection, table
+from ..strategy.measurements import Record, Tuned, nearest
 from ..strategy.row import InPython, Row
 from ..strategy.selection import Contest
 from . import fusion
@@ -52,6 +53,9 @@ class Plan:
     arrays: list[Tensor]  # the inputs, and then the outputs
     jobs: list[Job]
     names: Sequence[str] = ()  # of the arrays
+    sizes: Mapping[str, int] = field(default_factory=dict)
+    tensors: Mapping[Value, Tensor] = field(default_factory=dict)
+    contests: Mapping[Region, Contest] = field(default_factory=dict)  # the first that each region held
 
     def nodes(self) -> list[Job]:
         """The jobs, with each chain's members in its place."""
@@ -98,7 +102,9 @@ class Planner:
             if node.op == "constant"
         }
         graph.forget_constants()
-        self.forced = self._read_force(force)
+        self.force, self.forced = dict(force), self._read_force(force)
+        self.tunings: list[Tuned] = []
+        self.notes: list[str] = []  # for every explanation
 
     def plan(self, situation: Situation) -> Plan:
         for condition, what in self.conditions.items():
@@ -144,6 +150,8 @@ class Planning:
         self._planner, self._situation = planner, situation
         self._tensors: dict[Value, Tensor] = {}
         self._contests: dict[Hashable, Contest] = {}
+        self._by_region: dict[Region, Contest] = {}
+        self._tuned = nearest(planner.tunings, situation.sizes)
         self._layouts: dict[Hashable, tuple[Dimension, ...]] = {}
         self._jobs = JobList(self._tensors, self._choose, planner.target.cpu)
 
@@ -183,16 +191,24 @@ class Planning:
             )
         if len(jobs) > 1 and not planner.forced and not on_gpu:
             jobs = list(chained(jobs, lambda job, op, problem: self._choose(job.name, op, problem, None)))
-        return Plan(arrays, jobs, (*planner.inputs, *planner.outputs))
+        names = (*planner.inputs, *planner.outputs)
+        return Plan(arrays, jobs, names, self._situation.sizes, tensors, self._by_region)
 
     def _choose(self, name: str, op: str, problem: Any, region: Region | None) -> Contest:
         forced = self._planner.forced
-        return self._contest(name, op, problem, forced.get(region) or forced.get(op))
+        record = self._tuned.records.get(name) if self._tuned and region else None
+        contest = self._contest(name, op, problem, forced.get(region) or forced.get(op), record)
+        if region:
+            self._by_region.setdefault(region, contest)
+        return contest
 
-    def _contest(self, name: str, op: str, problem: Any, forced: Row | None) -> Contest:
-        planner, key = self._planner, (op, problem, forced)
+    def _contest(
+        self, name: str, op: str, problem: Any, forced: Row | None, record: Record | None = None
+    ) -> Contest:
+        planner, key = self._planner, (op, problem, forced, record and tuple(record.items()))
         if (contest := self._contests.get(key)) is None:
-            contest = self._contests[key] = Contest(name, problem, planner.rows[op], planner.target, forced)
+            contest = Contest(name, problem, planner.rows[op], planner.target, forced, record)
+            self._contests[key] = contest
         return contest
 
     def _dense(self, value: Value) -> tuple[Dimension, ...]:

@@ -125,7 +125,8 @@ class Dispatcher(Signature, ABC):
             self.check(inputs, outputs)  # before any copy is made
             inputs = [arrays.plain(array) for array in inputs]
         if outputs is None:
-            return entry(*inputs)
+            shared = any(map(arrays.is_foreign, (*positional, *named.values())))
+            return arrays.for_sharing(entry(*inputs)) if shared else entry(*inputs)
         apart = not any(
             np.may_share_memory(output, other)
             for index, output in enumerate(outputs)

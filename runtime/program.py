@@ -97,13 +97,17 @@ def aligned(size: int) -> int:
     return -(-size // CACHE_LINE) * CACHE_LINE
 
 
+def threads_for(launch: Launch, most: int) -> int:
+    alone = launch.calls_library or launch.failure is not None
+    return 1 if alone else max(1, min(most, launch.tasks, int(launch.cycles // CYCLES_PER_THREAD)))
+
+
 def _encode_step(step: Step, most_threads: int) -> list[int]:
     launch = step.launch
     arguments = (*launch.arguments, *[code.address for code in step.subroutines]) if launch else ()
     tasks, cycles = (launch.tasks, launch.cycles) if launch else (1, 0)
     calls_library = launch is not None and launch.calls_library
-    alone = calls_library or (launch is not None and launch.failure is not None)
-    used = 1 if alone else max(1, min(most_threads, tasks, int(cycles // CYCLES_PER_THREAD)))
+    used = threads_for(launch, most_threads) if launch else 1
     chunks = max(used, min(used * CHUNKS_PER_THREAD, int(cycles // CHUNK_CYCLES)))
     places = [word for place in step.places for word in place]
     fields = {

@@ -12,7 +12,7 @@ from ..codegen.kernel import CACHE_LINE, Launch
 from ..codegen.values import Size, ceil_div, maximum, minimum
 from ..codegen.vectors import Vectors
 from ..core.cpus import CPU
-from ..core.dtypes import BYTES, FLOAT32, HALVES, INT4, DType
+from ..core.dtypes import BYTES, COMPUTED, FLOAT32, HALVES, INT4, INT32, INT64, SHORT_FLOATS, DType
 from ..core.packing import Format, Scaling
 from . import shapes
 from .matrix import padded_row
@@ -61,6 +61,14 @@ def weight_format(
         return Format(b, width, dot.depth)
     narrow = b.itemsize < sums.itemsize and (b != INT4 or sums == FLOAT32)
     return Format(b if narrow else sums, width, 1, scaling)
+
+
+def packing_format(cpu: CPU, dtype: DType, scaling: Scaling | None = None) -> Format:
+    """For weights that the user packs, whose first operand is not yet known."""
+    if scaling:
+        return weight_format(cpu, FLOAT32, INT4, FLOAT32, scaling)
+    exact = INT32 if dtype in BYTES else FLOAT32 if dtype == INT4 or dtype in SHORT_FLOATS else INT64
+    return weight_format(cpu, dtype, dtype, dtype if dtype in COMPUTED else exact)._replace(dtype=dtype)
 
 
 def _b_bytes(product: Product) -> int:

@@ -4,6 +4,7 @@ from collections import Counter
 from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
+from ..core.timing import duration
 from ..graph.ir import display
 
 MOST_IN_FULL = 4
@@ -63,9 +64,22 @@ class Explanation:
                 continue
             for row in rows:
                 mark = "*" if row.status == "chosen" else " "
-                lines.append(f"  {mark} {row.name:{width}}  {row.priority:2}  {row.status:9}  {row.reason}")
+                time = f"{duration(row.seconds) if row.seconds else '':>9}  " * bool(rows[0].seconds)
+                verdict = f"{row.priority:2}  {row.status:9}  {time}{display(row.reason)}"
+                lines.append(f"  {mark} {row.name:{width}}  {verdict}")
         hint = ["text(full=True), or --full on the command line, lists every candidate."] * brief
         return "\n".join([*lines, *map(display, self.notes), *hint])
+
+    def html(self) -> str:
+        """One self-contained page, with the graph drawn."""
+        from . import report
+
+        return report.page(self)
+
+    def _repr_html_(self) -> str:
+        from . import report
+
+        return report.embedded(self)
 
     def __str__(self) -> str:
         return self.text()

@@ -1,6 +1,7 @@
 """Chooses a row for a node, and says why each of the others lost."""
 
 import functools
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -10,6 +11,7 @@ from ..core.errors import SelectionError
 from ..core.target import LIBRARIES, Target
 from ..runtime.cuda.program import LibraryCall
 from .explanation import Candidate
+from .measurements import Measurement, Record, varied
 from .row import OnDevice, Row
 
 
@@ -30,9 +32,19 @@ class Contest:
     """
 
     def __init__(
-        self, node: str, problem: Any, rows: Sequence[Row], target: Target, forced: Row | None
+        self,
+        node: str,
+        problem: Any,
+        rows: Sequence[Row],
+        target: Target,
+        forced: Row | None,
+        record: Record | None = None,
     ) -> None:
         self.node, self.problem, self.rows, self.target, self.forced = node, problem, rows, target, forced
+        self.record: Record = {}
+        # A willing row that was never timed shows that the record is of another layout.
+        if record and not forced and all(row.name in record or self.rejection(row) for row in rows):
+            self.record = record
         self.winner = self._first_willing()
         self._launches: dict[int, Launch] = {}
         self._grids: dict[int, Grid | LibraryCall] = {}
@@ -51,11 +63,25 @@ class Contest:
             self._grids[multiprocessors] = self.winner.runs.launch(self.problem, multiprocessors)
         return self._grids[multiprocessors]
 
+    @property
+    def has_faster(self) -> bool:
+        """Whether a row that cannot serve as things are did better in tuning."""
+        return bool(self.record) and min(self.rows, key=self._rank).name != self.winner.name
+
+    def _rank(self, row: Row) -> tuple[bool, float]:
+        seconds, _, objection = self.record.get(row.name, Measurement(None))
+        return bool(objection or not seconds), seconds or math.inf
+
+    def _seconds(self, row: Row) -> float | None:
+        return self.record[row.name].seconds if row.name in self.record else None
+
     def _first_willing(self) -> Row:
-        for row in [self.forced] if self.forced else self.rows:
+        for row in (
+            [self.forced] if self.forced else sorted(self.rows, key=self._rank) if self.record else self.rows
+        ):
             reason = self.rejection(row)
             if reason is None:
-                return row
+                return varied(row, self.record[row.name].variation) if self.record else row
             if self.forced:
                 raise SelectionError(f"{row.name} was forced for {self.node!r} and cannot serve it: {reason}")
         raise SelectionError(f"no implementation can serve {self.node!r} on {self.target}")
@@ -64,12 +90,13 @@ class Contest:
         """The winner, then those that it outranked, then those that refused."""
         winner = self.winner
         summary = "nothing to compute" if empty else winner.summary(self.problem, self.target)
-        yield Candidate(
-            winner.name, winner.priority, "chosen", f"forced; {summary}" if self.forced else summary
-        )
-        reasons = {row: self.rejection(row) for row in self.rows if row is not winner}
-        for row in (row for row, reason in reasons.items() if reason is None):
-            yield Candidate(row.name, row.priority, "outranked", self._defeat(row, winner))
+        how = "forced; " if self.forced else "tuned; " if self.record else ""
+        yield Candidate(winner.name, winner.priority, "chosen", how + summary, self._seconds(winner))
+        reasons = {row: self.rejection(row) for row in self.rows if row.name != winner.name}
+        for row in sorted((row for row, reason in reasons.items() if reason is None), key=self._rank):
+            yield Candidate(
+                row.name, row.priority, "outranked", self._defeat(row, winner), self._seconds(row)
+            )
         for row, reason in reasons.items():
             if reason is not None:
                 yield Candidate(row.name, row.priority, "rejected", reason)
@@ -77,12 +104,19 @@ class Contest:
     def rejection(self, row: Row) -> str | None:
         if row.provider in LIBRARIES[self.target.kind] and row.provider not in self.target.libs:
             return f"{row.provider} is not in -libs"
+        if row.name in self.record and self.record[row.name].seconds is None:
+            return self.record[row.name].objection or "it failed in tuning"
         reason = row.rejects(self.problem, self.target)
         return str(reason) if reason else None
 
     def _defeat(self, row: Row, winner: Row) -> str:
         if self.forced:
             return f"{winner.name} was forced"
+        if (own := self._seconds(row)) and (best := self._seconds(winner)):
+            named = f", although {row.provider} is in -libs" * (row.provider in self.target.libs)
+            return (
+                f"measured {own / best:.2f}x as long" if own >= best else self.record[row.name].objection
+            ) + named
         if row.priority < winner.priority:
             return "lower priority"
         if winner.provider in self.target.libs and row.provider in self.target.libs:

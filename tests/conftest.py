@@ -2,11 +2,11 @@ import ctypes.util
 import os
 import shutil
 import sys
-import warnings
 
 import hypothesis
 import pytest
 from instructions import portable
+from support import STAND_IN
 
 import stratagemm as sg
 from stratagemm.codegen import machine
@@ -18,23 +18,19 @@ hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, 
 hypothesis.settings.load_profile("seeded")
 
 
-def pytest_addoption(parser):
-    parser.addoption("--on", metavar="TARGET", help="run the portable tests, with this in place of `llvm`")
-
-
-def pytest_collection_modifyitems(config, items):
-    if config.getoption("on") and not os.environ.get("ALL"):
-        items[:] = [item for item in items if item.get_closest_marker("portable")]
+def pytest_collection_modifyitems(items):
+    for item in items if STAND_IN else ():
+        item.add_marker(pytest.mark.filterwarnings("ignore::stratagemm.UnusedLibraryWarning"))
+        if item.get_closest_marker("cpu_only"):
+            item.add_marker(pytest.mark.skip("it is about the CPU's kernels"))
 
 
 @pytest.fixture(scope="session", autouse=True)
 def _other_target(request):
-    if chosen := request.config.getoption("on"):
+    if STAND_IN:
         request.getfixturevalue("any_gpu")
-        warnings.simplefilter("ignore", sg.UnusedLibraryWarning)
-        request.config.addinivalue_line("filterwarnings", "ignore::stratagemm.UnusedLibraryWarning")
         read = target._read
-        target._read = lambda description: read(chosen if description == "llvm" else description)
+        target._read = lambda description: read(STAND_IN if description == "llvm" else description)
         target._parsed_text.cache_clear()
         dispatch.DEFAULT_TARGET = "".join(dispatch.DEFAULT_TARGET)  # equal, and yet not the default itself
 
@@ -80,6 +76,8 @@ def _default_threads():
 @pytest.fixture(params=["x86-64", "sandybridge", "znver3", "alderlake", "znver4", "apple-m1"])
 def shaped_for(request, monkeypatch, tmp_path):
     """Kernels for this target are shaped for its CPU, and compiled for this one, to narrower vectors."""
+    if STAND_IN:
+        pytest.skip("it is about the CPU's kernels")
     here, object_code, loaded_code = cpus.host(), machine.object_code, machine.LoadedCode
 
     def for_here(ir, _, opt_level):

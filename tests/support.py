@@ -26,24 +26,29 @@ DTYPES = (*FLOATS, "int32", "int64")
 HAS_MKL = any(importlib.metadata.distributions(name="mkl"))
 needs_mkl = pytest.mark.skipif(not HAS_MKL, reason="MKL is not installed")
 
-PRODUCT_ROWS = {row.name: row for row in table.rows() if (row.op, row.kind) == ("batch_matmul", "llvm")}
+STAND_IN = os.environ.get("TEST_TARGET")  # such as `cuda`, which then takes the place of plain `llvm`
+PRODUCT_ROWS = {
+    row.name: row
+    for row in table.rows()
+    if (row.op, row.kind) == ("batch_matmul", "cuda" if STAND_IN else "llvm") and "tensor" not in row.name
+}
 # The row for constant weights needs another kind of graph, so `run` makes B a constant for it.
 PACKED = "batch_matmul.llvm.packed"
 LANES = "batch_matmul.llvm.lanes"  # it takes one layout alone, which `test_einsum` covers
-GENERATED = [
-    name for name, row in PRODUCT_ROWS.items() if row.provider == "llvm" and name not in (PACKED, LANES)
-]
+GENERATED = [name for name, row in PRODUCT_ROWS.items() if row.generated and name not in (PACKED, LANES)]
 IMPLEMENTATIONS = [
     pytest.param(name, marks=[needs_mkl] * (row.provider == "mkl"), id=name.rpartition(".")[2])
     for name, row in PRODUCT_ROWS.items()
     if name != LANES
 ]
-TARGETS = ["llvm", "llvm -libs=cblas", pytest.param("llvm -libs=mkl", marks=needs_mkl)]
+TARGETS = ["llvm", "llvm -libs=cblas", pytest.param("llvm -libs=mkl", marks=needs_mkl)][
+    : 1 if STAND_IN else 3
+]
 
 
 def target_of(name):
-    provider = PRODUCT_ROWS[name].provider
-    return "llvm" if provider == "llvm" else f"llvm -libs={provider}"
+    row = PRODUCT_ROWS[name]
+    return "llvm" if row.generated else f"{row.kind} -libs={row.provider}"
 
 
 def integers(shape, dtype, seed=0):
@@ -243,7 +248,7 @@ class Foreign:
 
     def __init__(self, whole, view):
         self.whole, self.streams = whole, []
-        self._remote = dlpack.Remote.of(view(dlpack.to_remote(whole, 0)), 0)
+        self._remote = dlpack.Remote.of(view(whole._remote.view()), 0)
 
     def __dlpack_device__(self):
         return dlpack.CUDA, self._remote.gpu

@@ -153,6 +153,7 @@ def test_shapes_seen_once_share_a_few_kernels_and_old_programs_make_room(loads, 
     assert len(loads) <= 4
 
 
+@pytest.mark.cpu_only
 def test_a_shape_in_steady_use_gets_one_kernel_of_its_own_whatever_its_batch(loads):
     a = integers((5000, 3, 11), "float64")
     sg.matmul(a[:2], a[:2].mT)

@@ -86,6 +86,7 @@ class TestFaults:
         ]
 
     @pytest.mark.parametrize("guarded", [False, True])
+    @pytest.mark.cpu_only
     def test_a_spelled_out_graph_keeps_its_own_meaning_for_a_hidden_row(self, guarded, queries, target):
         def spelled_out(q, k, v, mask):
             weights = sg.softmax(sg.where(mask, q @ k.mT / 4, -np.inf))
@@ -108,6 +109,7 @@ class TestFaults:
         assert sg.attention(q[:, :, :0], k, v, target=target).shape == (2, 4, 0, 16)
 
 
+@pytest.mark.cpu_only
 def test_one_compile_serves_every_length_with_the_same_bits_on_any_threads(monkeypatch):
     graph = traced(lambda *x: sg.attention(*x, causal=True), *operands(5, 7), names={5: "queries", 7: "keys"})
     module = sg.compile(graph)

@@ -66,6 +66,7 @@ def test_contractions_from_practice(subscripts, shapes, target):
 
 
 @pytest.mark.parametrize("dtype", [*DTYPES, "bfloat16"])
+@pytest.mark.cpu_only
 def test_a_batch_that_is_last_goes_in_lanes_with_no_copy(dtype):
     for subscripts, shapes in [
         ("ijb,jkb->ikb", [(3, 3, 1003)] * 2),
@@ -84,6 +85,7 @@ def test_a_batch_that_is_last_goes_in_lanes_with_no_copy(dtype):
         assert [node.chosen for node in sg.explain(graph).nodes] == ["batch_matmul.llvm.lanes"]
 
 
+@pytest.mark.cpu_only
 def test_intermediate_results_keep_the_batch_last():
     graph = traced(lambda x: sg.einsum("ijb,jkb,lkb->ilb", x, x, x), np.ones((4, 4, 99)), names={99: "batch"})
     assert [node.chosen for node in sg.explain(graph).nodes] == ["batch_matmul.llvm.lanes"] * 2

@@ -31,7 +31,7 @@ def test_a_batch_of_one_is_shared(name, batches):
 
 @pytest.mark.parametrize("batches", [(0, 1), (1, 0), (0, 0)])
 def test_an_empty_batch_gives_an_empty_result(name, batches):
-    dtype = "int64" if PRODUCT_ROWS[name].provider == "llvm" else "float64"
+    dtype = "int64" if PRODUCT_ROWS[name].generated else "float64"
     a, b = operands(name, batches, dtype)
     result = run(name, a, b)
     assert (result.shape, result.dtype) == ((0, *sizes_for(name)[:2]), dtype)
@@ -122,6 +122,7 @@ def test_float32_keeps_all_its_bits(name):
 
 
 @pytest.mark.parametrize("axis", [0, 1])
+@pytest.mark.cpu_only
 def test_offsets_past_two_to_the_31(name, axis):
     """The memory is mapped but never touched, so this costs a few pages."""
     a, b = operands(name, (2, 2))

@@ -68,6 +68,7 @@ def layer_norm(x):
     ],
 )
 @pytest.mark.parametrize("names", [None, {3: "batch", 10: "length"}])
+@pytest.mark.cpu_only
 def test_what_is_fused(function, expected, names):
     graph = traced(function, X, names=names)
     assert steps(graph) == expected
@@ -127,6 +128,7 @@ def test_a_sum_of_nothing_is_zeros_and_then_the_epilogue(target):
     )
 
 
+@pytest.mark.cpu_only
 def test_packed_weights_serve_every_row_count_and_are_held_once():
     weights = integers((300, 131), "float32")
     graph = traced(lambda x: x @ weights, np.ones((7, 300), "f4"), names={7: "rows"})
@@ -141,6 +143,7 @@ def test_packed_weights_serve_every_row_count_and_are_held_once():
         assert module.explain(rows=rows).nodes[0].chosen == PACKED
 
 
+@pytest.mark.cpu_only
 def test_a_tied_embedding_table_is_not_packed():
     graph = sg.Graph()
     table = graph.constant(np.ones((5000, 64), "f4"))
@@ -161,6 +164,7 @@ def update(F, P, Q):
 @pytest.mark.parametrize("function", [kalman, update])
 @pytest.mark.parametrize("shared", [False, True])
 @pytest.mark.parametrize(("size", "dtype"), [(8, "float64"), (3, "float32"), (17, "complex64")])
+@pytest.mark.cpu_only
 def test_small_matrices_go_through_in_one_pass(size, dtype, shared, function):
     P, Q = integers((2, 1001, size, size), dtype)
     F = integers(P.shape[shared:], dtype, 1)

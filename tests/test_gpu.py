@@ -276,3 +276,11 @@ def test_a_triangular_product_leaves_the_other_triangle(n):
         )
         results = sg.blas.syrk_batch([*a], [*c.copy()], beta=2, uplo=uplo, target="cuda")
         np.testing.assert_array_equal(results, expected)
+
+
+def test_cublas_is_never_given_an_epilogue():
+    def function(a, b):
+        return sg.clip(sg.matmul(a, b.mT, out_dtype="int32"), 0, 9).astype("int8").mT
+
+    a, b = integers((8, 16), "int8"), integers((6, 16), "int8")
+    np.testing.assert_array_equal(sg.jit(function, CUBLAS)(a, b), function(a, b))

@@ -6,7 +6,7 @@ import threading
 
 import numpy as np
 import pytest
-from support import assert_close, integers, on_gpu, python, traced
+from support import Foreign, assert_close, integers, on_gpu, python, traced
 
 import stratagemm as sg
 from stratagemm.core import dlpack
@@ -25,7 +25,7 @@ def test_results_stay_where_the_inputs_were_and_are_shared_without_a_copy():
     result = sg.jit(lambda x, y: x @ y, "cuda")(there, A)
     assert there.streams == [dlpack.LEGACY_STREAM]
     assert (type(result), result.shape, result.dtype) == (sg.DeviceArray, A.shape, A.dtype)
-    first, second = (dlpack.to_remote(result, 0) for _ in range(2))
+    first, second = (dlpack.to_remote(Foreign(result, lambda x: x), 0) for _ in range(2))
     assert first.ctypes.data == second.ctypes.data
     assert "GPU" in repr(first)
     del result, second
@@ -66,8 +66,10 @@ def test_arrays_in_the_wrong_place_are_refused():
             call()
 
 
-def test_a_steady_call_is_one_graph_launch_and_sends_only_its_input(simulated):
-    module, expected = sg.compile(traced(several_steps, A), "cuda -libs=cublas"), sg.jit(several_steps)(A)
+@pytest.mark.parametrize("target", ["cuda", "cuda -libs=cublas"])
+def test_a_steady_call_is_one_graph_launch_and_sends_only_its_input(target, simulated, monkeypatch):
+    monkeypatch.setattr(threading, "active_count", lambda: 1)
+    module, expected = sg.compile(traced(several_steps, A), target), sg.jit(several_steps)(A)
     for _ in range(3):
         simulated.calls.clear()
         assert_close(module(A), expected, 300)
@@ -77,6 +79,45 @@ def test_a_steady_call_is_one_graph_launch_and_sends_only_its_input(simulated):
     for _ in range(3):  # a graph is never replayed on other arrays
         assert_close(module(others[0]).numpy(), expected, 300)
         assert_close(module(others[1]).numpy(), sg.jit(several_steps)(A * 0), 300)
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+def test_a_capture_that_fails_or_could_harm_another_thread_is_done_without(threads, simulated, monkeypatch):
+    monkeypatch.setattr(threading, "active_count", lambda: threads)
+    monkeypatch.setattr(
+        simulated, "cuStreamEndCapture", lambda stream, _: simulated._capturing.clear() or 901
+    )
+    module = sg.compile(traced(several_steps, A), "cuda -libs=cublas")
+    simulated.calls.clear()
+    for _ in range(3):
+        assert_close(module(A), sg.jit(several_steps)(A), 300)
+    assert (simulated.calls["cuStreamBeginCapture"], simulated.calls["cuGraphLaunch"]) == (2 - threads, 0)
+
+
+def test_weights_are_held_once_for_all_shapes(simulated):
+    weights = integers((512, 512), "float32")
+    packed, function = sg.pack(weights), sg.jit(lambda x: x @ weights, "cuda")
+    for rows in range(1, 5):
+        x = weights[:rows]
+        assert (sg.matmul(x, packed, target="cuda") == function(x)).all()
+    assert sum(x.tobytes() == weights.tobytes() for x in simulated.allocations.values()) == 1
+
+
+def test_memory_that_another_library_had_is_waited_for_before_its_reuse(simulated):
+    x = sg.negative(on_gpu(A).whole, target="cuda")
+    device.get(0)._lent.clear()
+    simulated.calls.clear()
+    for _ in range(4):
+        x = sg.negative(x, target="cuda")
+    x.__dlpack__()
+    del x
+    assert not simulated.calls["cuCtxSynchronize"]
+    assert [sg.negative(A, out=on_gpu(A).whole, target="cuda") for _ in range(9)]
+    assert simulated.calls["cuCtxSynchronize"] == 1
+
+
+def test_a_result_has_the_truth_of_its_element():
+    assert not sg.less(on_gpu(A[0, :1]), -99, target="cuda")
 
 
 def test_dropped_modules_and_results_give_back_what_they_held(simulated):

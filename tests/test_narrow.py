@@ -93,6 +93,7 @@ def multiplied(name, a, b, dtype, out=None, named=False, target=None):
 
 @pytest.mark.filterwarnings("ignore::stratagemm.UnusedLibraryWarning")
 @pytest.mark.parametrize("types", TYPES, ids=" ".join)
+@pytest.mark.cpu_only
 def test_every_type_through_every_implementation(types):
     a_type, b_type, c_type = types
     served = set()
@@ -278,6 +279,7 @@ def test_requantising_rounds_ties_to_even_and_saturates():
     ("group", "scale_type", "zeros"),
     [(32, "bfloat16", True), (32, "f4", False), (5, "f4", True), (None, "f2", False)],
 )
+@pytest.mark.cpu_only
 def test_int4_weights_with_a_partial_group_and_an_odd_width(group, scale_type, zeros):
     k, n = 4304, 37
     q, count = narrow_numbers((k, n), "int4"), -(-k // (group or k))
@@ -312,6 +314,7 @@ def test_quantising_is_within_half_a_step_and_takes_little_memory(symmetric):
     assert packed.nbytes < 0.6 * w.size
 
 
+@pytest.mark.cpu_only
 def test_a_module_shares_packed_weights_and_calls_do_not_keep_them():
     weights, x = sg.quantize_int4(normals((2048, 2048), "f4")), normals((1, 2048), "f4")
     sg.matmul(x, weights)

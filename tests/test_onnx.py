@@ -340,6 +340,7 @@ def test_int8_minilm_matches_onnxruntime_layer_by_layer():
     assert max(errors) < 5e-3
 
 
+@pytest.mark.cpu_only
 def test_int4_weights_stay_packed(tmp_path):
     q, scales = narrow_numbers((71, 21), "int4"), normals((3, 21), "f4")
     nodes = [

@@ -12,10 +12,10 @@ from huggingface_hub import hf_hub_download
 from playwright.sync_api import sync_playwright
 
 import stratagemm as sg
+from stratagemm.core.timing import duration
 from stratagemm.graph.ir import display
 from stratagemm.strategy import report
 from stratagemm.strategy.explanation import Candidate, Decision, Explanation
-from stratagemm.strategy.report.wording import duration
 
 AWKWARD_NAMES = [
     "</script><script>alert(1)</script>",

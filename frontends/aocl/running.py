@@ -9,9 +9,9 @@ from pathlib import Path
 
 import numpy as np
 
+from ...core import timing
 from ...core.errors import OutOfMemoryError
 from ...core.target import Target
-from .. import timing
 from ..dispatch import explain
 from ..grouped import grouped_matmul
 from . import problems

@@ -52,13 +52,14 @@ def grouped_matmul(
 def _multiply(p: Problems, out_dtype: DTypeLike | None, target: Any) -> Any:
     if not p.a and not isinstance(target, Asking):
         return []
-    if p.a and (gpu := gpu_target(target)):
-        return tracing.on_gpu(p, out_dtype, gpu, isinstance(target, Asking))
+    gpu = gpu_target(target) if p.a else None
     as_given = p.a_zero_point is None and p.b_zero_point is None and not (p.a and isinstance(target, Asking))
-    if as_given and (results := running.attempt(p, out_dtype, target)) is not None:
+    if as_given and not gpu and (results := running.attempt(p, out_dtype, target)) is not None:
         return results
     things = (*p.a, *p.b, *(p.c or ()), *(x for entry in p.extras or () for x in extras_of(entry)))
     if graph := next((thing.graph for thing in things if type(thing) is Value), None):
         refuse_running_options(p.c, target)
         return tracing.nodes(graph, p, out_dtype)
+    if gpu:
+        return tracing.on_gpu(p, out_dtype, gpu, isinstance(target, Asking))
     return converting.run(p, out_dtype, target)

@@ -1,24 +1,25 @@
 """Adds a group's nodes to a graph. On a GPU, arrays also go this way."""
 
-import functools
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from ...codegen.builder import map_leaves
 from ...core import arrays
-from ...core.dtypes import as_dtype
+from ...core.dtypes import Array, as_dtype
 from ...core.errors import DTypeError
 from ...core.packing import PackedWeights
 from ...core.target import Target
 from ...graph import groups, integers, layout, pointwise, products
 from ...graph.ir import Graph
 from ...graph.value import Value
-from ..jit import Jitted
+from ...lowering.module import Module, compile
+from ..dispatch import explain
 from .post_ops import Recipe
 from .problems import OP, Problems, extras_of, flag
+
+_MOST_MODULES = 64
+_MODULES: dict[Any, Any] = {}
 
 
 def nodes(graph: Graph, p: Problems, out_dtype: DTypeLike | None) -> list[Value]:
@@ -47,14 +48,9 @@ def _node(graph: Graph, what: str, p: Problems, out_dtype: DTypeLike | None) -> 
     return recipe.apply(y, bytewise, (alpha, beta, p.c), extras, dtype, out_dtype is not None)
 
 
-@dataclass(frozen=True)
-class _Argument:
-    number: int
-
-
 def on_gpu(p: Problems, out_dtype: DTypeLike | None, target: Target, asking: bool) -> Any:
-    """As a traced function of all its arrays, so that a call with the same shapes is planned once."""
-    given: list[Any] = []
+    """Each call is traced, as an epilogue may capture values that change. Equal traces share a module."""
+    graph, given = Graph(), list[Array]()
     out = p.c and [arrays.writable_view(x, f"{OP}: out[{i}]", anywhere=True) for i, x in enumerate(p.c)]
     if out and out_dtype is not None and as_dtype(out_dtype, f"{OP}: out_dtype") != out[0].dtype:
         raise DTypeError(f"{OP}: out must be {np.dtype(out_dtype)}, got {out[0].dtype}")
@@ -65,26 +61,29 @@ def on_gpu(p: Problems, out_dtype: DTypeLike | None, target: Target, asking: boo
         if type(thing) is PackedWeights or not (is_operand or hasattr(thing, "__dlpack__")):
             return thing
         given.append(arrays.view(thing, f"{OP}: an operand", anywhere=True))
-        return _Argument(len(given) - 1)
+        return graph.input(f"x{len(given)}", given[-1].shape, given[-1].dtype)
 
-    a, b = (tuple([taken(x, True) for x in operands]) for operands in (p.a, p.b))
-    scales = any(p.beta) if type(p.beta) is tuple else p.beta
-    hollow = p._replace(
-        a=a,
-        b=b,
-        c=taken(out) if scales else None,
+    values = p._replace(
+        a=tuple([taken(x, True) for x in p.a]),
+        b=tuple([taken(x, True) for x in p.b]),
+        c=taken(out) if np.any(p.beta) else None,
         **{name: taken(getattr(p, name)) for name in ("a_zero_point", "b_zero_point", "extras")},
     )
-    function, dtype = _function(target), out[0].dtype.newbyteorder("=") if out else out_dtype
+    for index, node in enumerate(nodes(graph, values, as_dtype(out[0].dtype, OP) if out else out_dtype)):
+        graph.output(f"problem {index}", node)
     if asking:
-        return function.explain(hollow, dtype, *given)
-    results = function(hollow, dtype, *given, out=out)
-    return list(p.c or results)
+        return explain(graph, target)
+    weights = next((x for x in p.b if type(x) is PackedWeights), None)
+    results = _module(graph, target, weights.kept if weights else _MODULES)(*given, out=out)
+    return list(p.c or (results if len(p.a) > 1 else [results]))
 
 
-@functools.lru_cache(maxsize=16)
-def _function(target: Target) -> Jitted:
-    def multiply(hollow: Problems, out_dtype: DTypeLike | None, *values: Value) -> list[Value]:
-        return nodes(values[0].graph, map_leaves(hollow, _Argument, lambda x: values[x.number]), out_dtype)
-
-    return Jitted(multiply, target)
+def _module(graph: Graph, target: Target, kept: dict[Any, Any]) -> Module:
+    constants = (node.attributes for node in graph.nodes if node.op == "constant")
+    key = target, str(graph), *(x.get("packed") or x["load"]().tobytes() for x in constants)
+    modules: dict[object, Module] = kept.setdefault(OP, {})
+    if (module := modules.get(key)) is None:
+        if len(modules) >= _MOST_MODULES:
+            modules.clear()
+        module = modules[key] = compile(graph, target)
+    return module

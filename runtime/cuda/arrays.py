@@ -61,7 +61,7 @@ def fetch(device: Device, source: Array, target: Array) -> Array:
     return target
 
 
-class DeviceArray:
+class DeviceArray(dlpack.Resident):
     """A result on a GPU. `torch.from_dlpack` and `cupy.from_dlpack` take it without a copy."""
 
     def __init__(self, device: Device, remote: Remote, memory: Memory) -> None:
@@ -77,6 +77,9 @@ class DeviceArray:
         if copy is False:
             raise ValueError("an array on a GPU cannot be read on the CPU without a copy")
         return np.asarray(self.numpy(), dtype)
+
+    def __bool__(self) -> bool:
+        return bool(self.numpy())
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return dlpack.CUDA, self._device.number

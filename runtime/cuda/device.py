@@ -6,6 +6,7 @@ read any array at once, from any stream.
 
 import contextlib
 import functools
+import hashlib
 import threading
 import weakref
 from collections import deque
@@ -14,7 +15,6 @@ from typing import Any
 
 import numpy as np
 
-from ...codegen import machine
 from ...codegen.grid import DeviceKernel
 from ...codegen.kernel import SYMBOL
 from ...core import gpus
@@ -25,16 +25,15 @@ from .. import loader
 from . import driver
 from .driver import call
 
-_SPARE_SHARE = 16  # of the GPU's memory, at most, is kept after it is freed
+_SPARE_BYTES = 2**30  # at most, are kept after they are freed
 _LEAST_BYTES = 512
 _devices: dict[int, "Device"] = {}
 
 
 def get(number: int) -> "Device":
     driver.start()
-    with machine.lock:
-        if number not in _devices:
-            _devices[number] = Device(number)
+    if number not in _devices:
+        _devices.setdefault(number, Device(number))
     return _devices[number]
 
 
@@ -69,6 +68,8 @@ class Device:
         self._context = call("cuDevicePrimaryCtxRetain", handle)  # the one that PyTorch and CuPy use
         self._lock, self._dropped = threading.Lock(), deque[Callable[[], object]]()
         self._spare: list[tuple[int, int]] = []  # sizes and addresses, oldest first
+        self._lent: set[int] = set()  # those of them that another library may still be reading
+        self._constants = weakref.WeakValueDictionary[bytes, Memory]()
         self._functions = weakref.WeakValueDictionary[Hashable, Function]()
 
     def model(self, wanted: gpus.GPU) -> gpus.GPU:
@@ -118,6 +119,9 @@ class Device:
         size = max(size + -size % step, step)
         if spare := min((each for each in self._spare if each[0] == size), default=None):
             self._spare.remove(spare)
+            if spare[1] in self._lent:
+                call("cuCtxSynchronize")
+                self._lent.clear()
         memory = Memory(spare[1] if spare else self._fresh(size))
         self.release_with(memory, functools.partial(self._take_back, size, memory.address, memory.lent))
         return memory
@@ -129,20 +133,28 @@ class Device:
         return int(call("cuMemAlloc", size))
 
     def _take_back(self, size: int, address: int, lent: list[bool]) -> None:
-        if lent:
-            call("cuCtxSynchronize")
+        self._lent.update([address] * len(lent))
         self._spare.append((size, address))
-        self._free_spare(self.bytes // _SPARE_SHARE)
+        self._free_spare(min(_SPARE_BYTES, self.bytes // 16))
 
     def _free_spare(self, most_bytes: int) -> None:
         while len(self._spare) > 256 or sum(size for size, _ in self._spare) > most_bytes:
-            call("cuMemFree", self._spare.pop(0)[1])
+            _, address = self._spare.pop(0)
+            self._lent.discard(address)
+            call("cuMemFree", address)  # it waits for any work that is queued
 
     def upload(self, array: Array) -> Memory:
         """A contiguous array."""
         memory = self.allocate(array.nbytes)
         if array.nbytes:
             call("cuMemcpyHtoD", memory.address, array.ctypes.data, array.nbytes)
+        return memory
+
+    def constant(self, array: Array) -> Memory:
+        """Equal ones share a copy, as those of the programs for each shape of one function must."""
+        digest = hashlib.sha256(array.reshape(-1).view(np.uint8).data).digest()
+        if (memory := self._constants.get(digest)) is None:
+            memory = self._constants[digest] = self.upload(array)
         return memory
 
     def table(self, words: Any) -> Memory:

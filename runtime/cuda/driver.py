@@ -46,7 +46,7 @@ def call(name: str, *arguments: Any) -> Any:
     """Gives the function's one result, if it has any."""
     status, *results = getattr(api(), name)(*arguments)
     if status.name == "CUDA_ERROR_OUT_OF_MEMORY":
-        raise OutOfMemoryError(f"the GPU is out of memory, in {name}")
+        raise OutOfMemoryError(f"what {name} needs does not fit in the GPU's memory")
     if status:
         raise DeviceError(f"{name} failed with {status.name}")
     return results[0] if results else None

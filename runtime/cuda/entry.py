@@ -40,17 +40,18 @@ class DeviceEntry:
 
     def __call__(self, /, *positional: Any, out: Any = None, **named: Any) -> Any:
         inputs, outputs = self._signature.viewed(positional, named, out, anywhere=True)
-        inputs = [arrays.plain(array) for array in inputs]
         gpus = {array.gpu for array in (*inputs, *(outputs or ())) if isinstance(array, Remote)}
         if len(gpus) > 1:
             raise ArgumentError(f"the arrays are on different GPUs: {sorted(gpus)}")
+        for array in (*inputs, *(outputs or ())):
+            if isinstance(array, Remote) and array.size and array.ctypes.data % array.itemsize:
+                raise ArgumentError(f"an array on a GPU must be aligned to its elements, and {array} is not")
+        inputs = [arrays.plain(array) for array in inputs]
         for output in outputs or ():
             if not isinstance(output, Remote):
                 arrays.refuse_self_overlap(output, "out")
             elif not arrays.takes_results(output):
-                raise ArgumentError(
-                    "on a GPU, out must be aligned, and each axis must step over the finer ones"
-                )
+                raise ArgumentError("on a GPU, each axis of out must step over the finer ones")
         device = self._find(min(gpus, default=0))
         with device.working():
             results = self._run(device, inputs, outputs, stay=bool(gpus))

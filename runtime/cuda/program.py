@@ -1,6 +1,7 @@
 """A program for a GPU: steps that are bound to the addresses of a call, and then queued or replayed."""
 
 import functools
+import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -11,6 +12,7 @@ from ...codegen.grid import Grid
 from ...codegen.values import WORD
 from ...core.dlpack import LEGACY_STREAM
 from ...core.dtypes import DType
+from ...core.errors import DeviceError
 from ..program import Place
 from . import driver
 from .device import Device, Function
@@ -30,18 +32,27 @@ class LibraryCall:
     replays: bool = True  # it can be captured in a CUDA graph
 
 
-def bind_kernel(function: Function, grid: Grid, device: Device, addresses: Sequence[int]) -> Enqueue:
-    table = None if grid.table is None else device.table([*addresses, *grid.table])
-    words = np.array([*([table.address] if table else addresses), *grid.arguments], np.int64)
-    pointers = words.ctypes.data + WORD * np.arange(len(words))
-    shape = (grid.blocks, 1, 1, grid.kernel.threads, 1, 1, grid.kernel.shared_bytes)
+class KernelLaunch:
+    """An `Enqueue` for a generated kernel."""
 
-    def enqueue(
-        stream: int, parameters: int = pointers.ctypes.data, _: object = (table, words, pointers)
-    ) -> None:
-        call("cuLaunchKernel", function.handle, *shape, stream, parameters, 0)
+    def __init__(self, function: Function, grid: Grid, device: Device, addresses: Sequence[int]) -> None:
+        self._function, self._table = function, grid.table and device.table([*addresses, *grid.table])
+        self._words = np.array(
+            [*([self._table.address] if self._table else addresses), *grid.arguments], np.int64
+        )
+        self._pointers = self._words.ctypes.data + WORD * np.arange(len(self._words))
+        self._shape = grid.blocks, 1, 1, grid.kernel.threads, 1, 1, grid.kernel.shared_bytes
+        self._parameters = self._pointers.ctypes.data
 
-    return enqueue
+    def __call__(self, stream: int) -> None:
+        call("cuLaunchKernel", self._function.handle, *self._shape, stream, self._parameters, 0)
+
+    def add_to(self, graph: Any, after: list[Any]) -> Any:
+        node = driver.api().CUDA_KERNEL_NODE_PARAMS()
+        node.func, node.kernelParams = self._function.handle, self._parameters
+        node.gridDimX, node.gridDimY, node.gridDimZ = self._shape[:3]
+        node.blockDimX, node.blockDimY, node.blockDimZ, node.sharedMemBytes = self._shape[3:]
+        return call("cuGraphAddKernelNode", graph, after, len(after), node)
 
 
 class Step(NamedTuple):
@@ -91,19 +102,41 @@ class DeviceProgram:
 @dataclass
 class _Binding:
     steps: list[Enqueue]
-    has_run: bool = False  # a library sets itself up in its first call, which must not be captured
+    calls: int = 0
     graph: Any = None
 
     def enqueue(self, device: Device, replays: bool) -> None:
-        if replays and self.has_run and self.graph is None:
-            self.graph = _captured(device, self.steps)
-            device.release_with(self, functools.partial(call, "cuGraphExecDestroy", self.graph))
+        self.calls += 1
+        if (
+            replays and self.calls == 2
+        ):  # a library sets itself up in its first call, which cannot be captured
+            self.graph = _executable(device, self.steps)
+            if self.graph is not None:
+                device.release_with(self, functools.partial(call, "cuGraphExecDestroy", self.graph))
         if self.graph is not None:
             call("cuGraphLaunch", self.graph, LEGACY_STREAM)
             return
         for step in self.steps:
             step(LEGACY_STREAM)
-        self.has_run = True
+
+
+def _executable(device: Device, steps: Sequence[Enqueue]) -> Any:
+    """None where the steps must go on being launched one by one."""
+    kernels = [step for step in steps if isinstance(step, KernelLaunch)]
+    # During a capture, any other thread that waited for the GPU would fail.
+    if len(kernels) < len(steps) and threading.active_count() > 1:
+        return None
+    try:
+        graph = call("cuGraphCreate", 0) if len(kernels) == len(steps) else _captured(device, steps)
+    except DeviceError:  # if it was no fault of the capture's, the launches will raise it again
+        return None
+    try:
+        last: list[Any] = []
+        for kernel in kernels if len(kernels) == len(steps) else ():
+            last = [kernel.add_to(graph, last)]
+        return call("cuGraphInstantiate", graph, 0)
+    finally:
+        call("cuGraphDestroy", graph)
 
 
 def _captured(device: Device, steps: Sequence[Enqueue]) -> Any:
@@ -118,7 +151,4 @@ def _captured(device: Device, steps: Sequence[Enqueue]) -> Any:
             step(stream)
     finally:
         graph = call("cuStreamEndCapture", stream)
-    try:
-        return call("cuGraphInstantiate", graph, 0)
-    finally:
-        call("cuGraphDestroy", graph)
+    return graph

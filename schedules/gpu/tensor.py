@@ -26,7 +26,7 @@ DEPTH_BYTES = 128
 SLAB_BYTES = SIDE * DEPTH_BYTES
 STAGE_BYTES = 2 * SLAB_BYTES
 _PLACES = range(0, QUARTER, FRAGMENT)
-_RESIDENT = 2  # blocks on a multiprocessor, so that one multiplies while the other stores
+_RESIDENT = 2  # blocks on a multiprocessor, where they fit: one multiplies while the other stores
 
 
 class Reading(NamedTuple):

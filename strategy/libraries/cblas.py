@@ -5,6 +5,8 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
+import threadpoolctl
+
 from ...core.errors import UnavailableError
 from ..row import GROUP_OPS, Row
 from ..row import LIBRARY as PRIORITY
@@ -33,8 +35,6 @@ _TITLES = {"openblas": "OpenBLAS", "blis": "BLIS", "mkl": "MKL", "flexiblas": "F
 
 
 def _in_process() -> list[dict[str, Any]]:
-    import threadpoolctl  # slow to import, and needed only here
-
     return list(threadpoolctl.ThreadpoolController().select(user_api="blas").info())
 
 

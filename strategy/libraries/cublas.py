@@ -31,7 +31,7 @@ _SIGNATURES = {
     **{letter + _GEMV: "pillppllpllpplll" for letter in _LETTERS.values()},
     **{letter + _TRSM: "piiiillpplpll" for letter in _LETTERS.values()},
 }
-API = Api("cuBLAS", "cublas", _SIGNATURES, "GetStatusString", optional=_GROUPED)
+API = Api("cuBLAS", "cublas", _SIGNATURES, "GetStatusName", optional=_GROUPED)
 LIBRARY = API.library
 
 _TYPES = {FLOAT32: 0, FLOAT64: 1, FLOAT16: 2, INT8: 3, COMPLEX64: 4, COMPLEX128: 5, INT32: 10, BFLOAT16: 14}
@@ -119,7 +119,10 @@ def _rejects(product: Product) -> str | None:
         numbers = p.m, p.k, *(x.leading for x in _matrices(p)), *(x for axis in p.axes for x in axis.strides)
         if not p.aligned or any(number % 4 for number in numbers):
             return "its int8 product needs sizes, strides and addresses that are multiples of 4"
-    return None if c in (a, sums) else f"it cannot round to {c}"
+    if any(min(axis.strides) < 0 for axis in p.axes):
+        return "a batch goes backwards through memory"
+    rounds = c == a in HALVES and p.epilogue and [step.op for step in p.epilogue.steps] == ["cast"]
+    return "it has no such epilogue" if p.epilogue and not rounds else None
 
 
 def _rejects_member(p: Product) -> str | None:

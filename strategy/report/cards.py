@@ -9,10 +9,11 @@ from __future__ import annotations
 import functools
 from typing import TYPE_CHECKING
 
+from ...core.timing import duration
 from .markup import Markup, bar, join, start_tag, table, tag
 from .profile import Profile
 from .providers import Palette, provider_of
-from .wording import counted, duration, plural, shortened
+from .wording import counted, plural, shortened
 
 if TYPE_CHECKING:
     from ..explanation import Candidate, Decision

@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
+from ...core.timing import duration
 from .layout import BOX_HEIGHT, BOX_WIDTH, CAPTION, FRAME_MARGIN, PORT_ROW, TIME_WIDTH, Layout
 from .markup import Markup, join, tag
 from .profile import Profile
 from .providers import Palette, provider_of
-from .wording import counted, duration, shortened
+from .wording import counted, shortened
 
 if TYPE_CHECKING:
     from ..explanation import Decision

@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
+from ...core.timing import duration
 from .cards import link
 from .markup import Markup, bar, table, tag
 from .profile import Profile
 from .providers import Palette, description, provider_of
-from .wording import duration, plural
+from .wording import plural
 
 if TYPE_CHECKING:
     from ..explanation import Explanation

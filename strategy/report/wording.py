@@ -17,10 +17,3 @@ def plural(count: int, noun: str) -> str:
 
 def counted(ops: list[str]) -> list[str]:
     return [op if count == 1 else f"{op} x{count}" for op, count in Counter(ops).items()]
-
-
-def duration(seconds: float) -> str:
-    for unit, scale in ("ns", 1e9), ("µs", 1e6), ("ms", 1e3), ("s", 1):
-        if seconds * scale < 999.5:
-            return f"{seconds * scale:.3g} {unit}"
-    return f"{seconds:,.0f} s"

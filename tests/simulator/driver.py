@@ -155,14 +155,28 @@ class GPU:
         self._objects[function].most_shared = value
 
     def cuLaunchKernel(self, function, blocks, *rest):
-        *ones, threads, block_y, block_z, shared, stream, parameters, extra = rest
+        *shape, stream, parameters, extra = rest
+        self.enqueue(stream, self._work(function, blocks, *shape, parameters, extra))
+
+    def cuGraphCreate(self, address, flags):
+        self._new(address, [])
+
+    def cuGraphAddKernelNode(self, address, graph, after, count, node):
+        nodes = self._objects[graph]
+        require([*read(after, "i8", count)] == [len(nodes)] if nodes else not count, INVALID_VALUE)
+        function, _, _, _, _, parameters, extra = read(node, "i8", 7).tolist()
+        nodes.append(self._work(function, *read(node + 8, "i4", 7).tolist(), parameters, extra))
+        put(address, len(nodes))
+
+    def _work(self, function, blocks, *rest):
+        *ones, threads, block_y, block_z, shared, parameters, extra = rest
         kernel = self._objects[function]
         fits = (
             0 < threads <= kernel.most_threads and shared <= kernel.most_shared and kernel.parameters <= 512
         )
         require(blocks > 0 and {*ones, block_y, block_z} == {1} and fits and not extra, INVALID_VALUE)
         words = np.array([read(int(x), "i8", 1)[0] for x in read(parameters, "i8", kernel.parameters)])
-        self.enqueue(stream, lambda: self._objects[function].run(blocks, threads, shared, words))
+        return lambda: self._objects[function].run(blocks, threads, shared, words)
 
     def cuStreamCreate(self, address, flags):
         self._new(address, "stream")
@@ -191,6 +205,8 @@ _LETTERS = {
     "cuDeviceGetName": "lii",
     "cuFuncSetAttribute": "lii",
     "cuMemsetD8": "lil",
+    "cuGraphCreate": "li",
+    "cuGraphAddKernelNode": "lllll",
     "cuLaunchKernel": "liiiiiiilll",
     **dict.fromkeys(
         ("cuDriverGetVersion", "cuCtxPushCurrent", "cuCtxPopCurrent", "cuStreamSynchronize"), "l"

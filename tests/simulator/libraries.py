@@ -164,7 +164,7 @@ class Library:
 
     def cublas(self, folder):
         functions = self._common("cublas", "_v2") | {
-            "cublasGetStatusString": ("i", lambda _: ctypes.addressof(_TEXT)),
+            "cublasGetStatusName": ("i", lambda _: ctypes.addressof(_TEXT)),
             "cublasSetMathMode": ("li", self._setter("math")),
             "cublasSetPointerMode_v2": ("li", self._setter("pointers")),
             "cublasGemmStridedBatchedEx_64": ("liillll" + "lill" * 2 + "l" + "lill" + "lii", self.strided),

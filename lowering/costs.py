@@ -1,0 +1,31 @@
+"""How much arithmetic a job stands for."""
+
+import math
+
+from ..core.dtypes import parts
+from ..graph import blas, products
+from .jobs import Job
+
+
+def flops(job: Job) -> int:
+    """Of products, attention and solves, and 0 for all else. A multiply-add is two."""
+    problem = job.contest.problem
+    if job.members and job.op != "roster":
+        return sum(map(flops, job.members))
+    if job.empty or job.result is None:
+        return 0
+    elements, each = math.prod(job.result.shape), 2 * parts(job.result.dtype) ** 2
+    if job.op in products.OPS:
+        return each * elements * job.tensors[0].shape[-1]
+    if job.op == "attention":
+        seen = min(problem.queries, problem.keys)
+        pairs = problem.queries * problem.keys - problem.causal * (
+            seen * problem.keys - seen * (seen + 1) // 2
+        )
+        return int(each * math.prod(job.result.shape[:-2]) * pairs * (problem.depth + problem.value_depth))
+    if job.op in (*blas.PRODUCTS, "trsm_batch"):
+        rows, _, depth = problem.sizes
+        return int(
+            each * elements * (rows if job.op == "trsm_batch" else depth) // (2 if problem.triangle else 1)
+        )
+    return 0

@@ -1,0 +1,134 @@
+"""The bytes of a saved module: a preamble, a header and arrays, under one checksum."""
+
+import contextlib
+import hashlib
+import math
+import mmap
+import os
+import secrets
+import shutil
+import struct
+from collections.abc import Callable, Iterator
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from ...core.dtypes import INT4, UINT8, Array, DType, as_dtype
+from ...core.errors import FileError
+from ...core.sizes import as_shape, resolve
+
+MAGIC, VERSION = b"\x89SGM\r\n\x1a\n", 1
+ALIGNMENT, MAX_HEADER_BYTES = 64, 2**28
+_PREAMBLE = struct.Struct("<8sQQQ")  # the magic, the version, and the sizes of the header and of the file
+_DIGEST_BYTES = 32
+
+
+def _aligned(size: int) -> int:
+    return size + -size % ALIGNMENT
+
+
+def _stored_bytes(shape: tuple[int, ...], dtype: DType) -> int:
+    return -(-math.prod(shape) // 2) if dtype == INT4 else math.prod(shape) * dtype.itemsize
+
+
+class Arrays:
+    """Those that are to be written. Each is read only when its turn comes, so one is in memory at a time."""
+
+    def __init__(self) -> None:
+        self.size, self.loads = 0, list[Callable[[], Array]]()
+
+    def add(self, load: Callable[[], Array], shape: tuple[int, ...], dtype: DType) -> dict[str, Any]:
+        """Gives its entry for the header."""
+        entry = {"offset": self.size, "shape": shape, "dtype": dtype.name}
+        self.size += _aligned(_stored_bytes(shape, dtype))
+        self.loads.append(load)
+        return entry
+
+
+def write(file: BinaryIO, header: bytes, arrays: Arrays) -> None:
+    digest = hashlib.sha256()
+
+    def put(data: Any) -> None:
+        for piece in (data, bytes(-len(data) % ALIGNMENT)):
+            digest.update(piece)
+            file.write(piece)
+
+    size = _aligned(_PREAMBLE.size + len(header)) + arrays.size + _DIGEST_BYTES
+    put(_PREAMBLE.pack(MAGIC, VERSION, len(header), size) + header)
+    for load in arrays.loads:
+        array = np.ascontiguousarray(load())
+        data: Array = array.reshape(-1).view(UINT8)
+        if array.dtype == INT4:
+            data = data[::2] & 15 | np.append(data[1::2], np.zeros(len(data) % 2, UINT8)) << 4
+        put(data)
+    file.write(digest.digest())
+
+
+def read(data: Any, name: str) -> tuple[bytes, Callable[[dict[str, Any]], Array]]:
+    """The header, and what gives the array for an entry. Only those of int4 are copied."""
+    start = bytes(data[: _PREAMBLE.size])
+    if not start or not MAGIC.startswith(start[: len(MAGIC)]):
+        raise FileError(f"{name} is not a stratagemm module" if start else f"{name} is empty")
+    if len(start) < _PREAMBLE.size:
+        raise FileError(f"{name} is truncated: it has only {len(start)} bytes")
+    _, version, header_bytes, size = _PREAMBLE.unpack(start)
+    if version > VERSION:
+        raise FileError(
+            f"{name} has format version {version}, which is newer than {VERSION}. Upgrade stratagemm"
+        )
+    if len(data) < size:
+        raise FileError(f"{name} is truncated: it has {len(data)} of its {size} bytes")
+    body = memoryview(data)[:-_DIGEST_BYTES]
+    if hashlib.sha256(body).digest() != data[-_DIGEST_BYTES:]:
+        raise FileError(f"{name} has been altered or damaged: its checksum does not match")
+    if header_bytes > MAX_HEADER_BYTES:
+        raise FileError(f"{name} has a header above the limit of {MAX_HEADER_BYTES} bytes")
+    stored = np.frombuffer(body, UINT8)[_aligned(_PREAMBLE.size + header_bytes) :]
+
+    def array(entry: dict[str, Any]) -> Array:
+        shape, dtype = resolve(as_shape(entry["shape"], "an array"), {}), as_dtype(entry["dtype"], "an array")
+        offset, count = entry["offset"], _stored_bytes(shape, dtype)
+        if offset % ALIGNMENT or not 0 <= offset <= len(stored) - count:
+            raise ValueError(f"an array at {offset} is out of place")
+        part = stored[offset : offset + count]
+        if dtype == INT4:
+            part = np.stack([part & 15, part >> 4], 1).reshape(-1)[: math.prod(shape)]
+        return part.view(dtype).reshape(shape)
+
+    return bytes(body[_PREAMBLE.size : _PREAMBLE.size + header_bytes]), array
+
+
+def mapped(path: Any) -> Any:
+    try:
+        with open(path, "rb") as file:
+            return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if file.peek(1) else b""
+    except OSError as error:
+        raise FileError(f"cannot read {os.fspath(path)}: {error.strerror}") from None
+
+
+def starts_like_one(path: Any) -> bool:
+    with contextlib.suppress(OSError), open(path, "rb") as file:
+        return file.read(4) == MAGIC[:4]
+    return False
+
+
+@contextlib.contextmanager
+def replacing(path: Any) -> Iterator[BinaryIO]:
+    """A new file beside the path, which takes its place only when it is whole and on disk."""
+    final = os.path.realpath(path)
+    draft = os.path.join(os.path.dirname(final), f".stratagemm-{secrets.token_hex(8)}.draft")
+    try:
+        if os.path.exists(final) and not os.path.isfile(final):
+            raise OSError(0, "it is not a regular file")
+        with open(draft, "xb") as file:
+            with contextlib.suppress(FileNotFoundError):
+                shutil.copymode(final, draft)
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(draft, final)
+    except OSError as error:
+        raise FileError(f"cannot write {os.fspath(path)}: {error.strerror}") from None
+    finally:
+        with contextlib.suppress(OSError):
+            os.unlink(draft)

@@ -1,0 +1,148 @@
+"""Times the candidates for each node of a graph, within a budget, and remembers the results."""
+
+import contextlib
+import json
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+from ...core import arrays
+from ...core.errors import ArgumentError, OutOfRangeError, ShapeError, UnavailableError, unknown
+from ...core.sizes import as_size, resolve
+from ...core.target import Target
+from ...graph.ir import display
+from ...runtime import cache
+from ...strategy import table
+from ...strategy.measurements import Measurement, Record, Tuned
+from .. import device_linker, linker
+from ..dispatching import GraphDispatcher
+from ..planner import Known, Planner, Situation
+from . import race, trials
+
+Sizes = Mapping[str, int]
+
+
+def tune(planner: Planner, wanted: bool | Sizes | Sequence[Sizes], budget: float) -> None:
+    """Fills in the planner's tunings."""
+    if isinstance(budget, bool) or not isinstance(budget, int | float) or not budget >= 0:
+        raise ArgumentError(f"the budget must be a number of seconds, got {budget!r}")
+    if missing := planner.target.cpu.missing_here():
+        raise UnavailableError(f"code for `{planner.target}` cannot be timed here: {missing}")
+    deadline, work = time.monotonic() + budget, []
+    for sizes in _size_sets(planner, wanted):
+        try:
+            work.append((sizes, trials.of(planner, planner.plan(Situation(sizes, Known.SIZES)))))
+        except ShapeError:
+            if wanted is not True:
+                raise
+    machine, skipped = _machine(planner.target), 0
+    with _progress(sum(len(found) for _, found in work)) as report:
+        for sizes, found in work:
+            records: dict[str, Record] = {}
+            for trial in found:
+                report(trial.names[0])
+                record = _remembered(f"{machine}|{trial.description}", lambda: race.measure(trial, deadline))
+                skipped += record is None
+                measured = {row: Measurement(*each) for row, each in (record or {}).items()}
+                records |= dict.fromkeys(trial.names if measured else (), measured)
+            tuned = Tuned(sizes, records)
+            key = f"{machine}|{sizes}|{[(trial.description, trial.names) for trial in found]}|{records}"
+            provider = _remembered(key, lambda: _best_as_a_whole(planner, tuned, deadline))
+            planner.tunings.append(_preferring(tuned, provider) if provider else tuned)
+    if skipped:
+        planner.notes.append(f"{skipped} problems did not fit in the budget. Tuning again goes on from here.")
+
+
+def _size_sets(planner: Planner, wanted: Any) -> list[dict[str, int]]:
+    names = planner.size_names
+    if wanted is True:
+        if len(names) < 2:
+            return [dict.fromkeys(names, size) for size in (128, 32, 8, 2, 512)[: 5 if names else 1]]
+        return [dict.fromkeys(names, batch) | {names[-1]: size} for batch in (1, 8) for size in (128, 32, 8)]
+    sets = [wanted] if isinstance(wanted, Mapping) else wanted
+    if not isinstance(sets, list | tuple) or not all(isinstance(sizes, Mapping) for sizes in sets):
+        raise ArgumentError(
+            f"tune must be True, False, a dict of named sizes or a list of them, got {wanted!r}"
+        )
+    for sizes in sets:
+        for name in sizes.keys() - set(names):
+            raise ArgumentError(f"tune: {unknown('size', name, names)}")
+        if missing := [name for name in names if name not in sizes]:
+            raise ArgumentError(f"tune: give a value for {', '.join(missing)} too")
+    return [{name: as_size(sizes[name], f"tune: {name}") for name in names} for sizes in sets]
+
+
+def _machine(target: Target) -> str:
+    gpu = device_linker.find(target, 0).name if target.cpu.is_gpu else None
+    libraries = [table.LIBRARIES[name].open().title for name in target.libs]
+    return repr((target.cpu, gpu, target.opt_level, linker.thread_count(target), libraries))
+
+
+def _remembered(description: str, find: Callable[[], Any]) -> Any:
+    """Each result is on disk as soon as it is found, so an interruption loses only the one in hand."""
+    key = cache.key(f"tuning|{description}")
+    if (text := cache.read(key)) is not None:
+        return json.loads(text)
+    if (found := find()) is not None:
+        cache.write(key, json.dumps(found).encode())
+    return found
+
+
+def _preferring(tuned: Tuned, provider: str) -> Tuned:
+    objection = f"the whole graph is faster with {provider} alone"
+    return tuned._replace(
+        records={
+            node: {
+                row: x
+                if x.seconds is None or row.split(".")[1] == provider
+                else x._replace(objection=objection)
+                for row, x in record.items()
+            }
+            for node, record in tuned.records.items()
+        }
+    )
+
+
+def _best_as_a_whole(planner: Planner, tuned: Tuned, deadline: float) -> str | None:
+    """The provider that does better alone than the mixture of winners, or else "".
+
+    A library's threads spin after its call, which slows the steps that follow. No single node shows that.
+    """
+    earlier, situation = planner.tunings, Situation(tuned.sizes, Known.SIZES)
+    providers = sorted({row.split(".")[1] for record in tuned.records.values() for row in record})
+    try:
+        planner.tunings = [tuned]
+        jobs = planner.plan(situation).nodes()
+        if len(providers) < 2 or len(jobs) < 2 or all(job.contest.winner.generated for job in jobs):
+            return ""
+        inputs = [
+            arrays.made_up(name, resolve(x.shape, tuned.sizes), x.dtype) for name, x in planner.inputs.items()
+        ]
+        seconds = {}
+        for provider in ("", *providers):
+            if time.monotonic() > deadline:
+                return None
+            planner.tunings = [_preferring(tuned, provider) if provider else tuned]
+            entry = GraphDispatcher(planner, steady=True).entry()
+            (seconds[provider],) = race.timed([lambda: entry(*inputs)], 0.3)
+        return min(seconds, key=seconds.__getitem__)
+    except (ArgumentError, OutOfRangeError):  # made-up indices or offsets do not suit this graph
+        return ""
+    finally:
+        planner.tunings = earlier
+
+
+@contextlib.contextmanager
+def _progress(total: int) -> Iterator[Callable[[str], None]]:
+    """It is redrawn only between problems, so that it cannot disturb their timing."""
+    from rich.console import Console  # slow to import
+    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+
+    console, label = Console(stderr=True), TextColumn("{task.description}", markup=False)
+    shown = console.is_terminal or console.is_jupyter
+    columns = "Tuning", BarColumn(), MofNCompleteColumn(), label
+    with Progress(
+        *columns, console=console, auto_refresh=False, transient=True, disable=not shown
+    ) as progress:
+        bar = progress.add_task("", total=total)
+        yield lambda name: progress.update(bar, advance=1, description=display(name)[:40], refresh=True)

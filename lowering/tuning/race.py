@@ -1,0 +1,128 @@
+"""Checks and times the candidates for one trial."""
+
+import functools
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from threadpoolctl import threadpool_limits
+
+from ...core import timing
+from ...core.dtypes import SHORT_FLOATS, Array, widened
+from ...core.errors import SelectionError
+from ...graph import reference
+from ...runtime.cuda import arrays as device_arrays
+from ...runtime.program import threads_for
+from ...strategy.measurements import VARIATIONS, Measurement, varied
+from ...strategy.row import Row
+from .. import device_linker, linker
+from ..dispatching import GraphDispatcher
+from ..planner import Planner
+from .trials import Trial
+
+ALLOWANCE = 2.2  # seconds for one trial, beyond which nothing optional is done
+_ROUNDS, _SAMPLE_SECONDS = 21, 0.001
+_MARGIN = 0.97  # a variation must gain more than noise does
+_SLOWEST_FLOPS = 3e9  # in each second of a whole trial, the reference included
+_WRONG = Measurement(None, objection="it gave a wrong result when it was tuned")
+
+
+def timed(calls: Sequence[Callable[[], object]], seconds: float) -> list[float]:
+    """They take turns, so that a change in the machine's speed falls on all alike."""
+    timing.settle()
+    end, firsts = time.monotonic() + seconds, [timing.sample(call, 1) for call in calls]
+    if sum(firsts) > seconds / 3:
+        return [min(first, timing.sample(call, 1)) for first, call in zip(firsts, calls, strict=True)]
+    counts = [max(1, int(_SAMPLE_SECONDS / max(timing.sample(call, 1), 1e-7))) for call in calls]
+    rounds: list[list[float]] = []
+    while not rounds or (len(rounds) < _ROUNDS and time.monotonic() < end):
+        rounds.append([*map(timing.sample, calls, counts)])
+    return [statistics.median(samples) for samples in zip(*rounds, strict=True)]
+
+
+def measure(trial: Trial, deadline: float) -> dict[str, Measurement] | None:
+    """None if there is no time for it, and empty if its results cannot be told right from wrong."""
+    start = time.monotonic()
+    if start + trial.flops / _SLOWEST_FLOPS / (1000 if trial.target.cpu.is_gpu else 3) >= deadline:
+        return None
+    race, record = Race(trial), dict[str, Measurement]()
+    calls = {row: race.checked(row) for row in trial.rows}
+    ours = [row for row in trial.rows if row.generated]
+    # The threads of one library would disturb the next, so each has its own turn.
+    for rows in (ours, *([row] for row in trial.rows if not row.generated)):
+        right = {row: call for row in rows if callable(call := calls[row])}
+        times = timed([*right.values()], 0.3) if right else []
+        record |= {row.name: call for row in rows if isinstance(call := calls[row], Measurement)}
+        record |= {row.name: Measurement(seconds) for row, seconds in zip(right, times, strict=True)}
+    if all(measurement.seconds is None for measurement in record.values()):
+        return {}
+    best = min(ours, key=lambda row: record[row.name].seconds or np.inf)
+    if (seconds := record[best.name].seconds) and callable(own := calls[best]) and callable(best.runs):
+        others: dict[str, Callable[[], object]] = {}
+        for name in VARIATIONS:
+            fits = time.monotonic() + seconds * 3 * (len(others) + 2) < min(start + ALLOWANCE, deadline)
+            if fits and callable(call := race.checked(varied(best, name))):
+                others[name] = call
+        if others:
+            usual, *times = timed([own, *others.values()], 0.3)
+            share, name = min((each / usual, name) for each, name in zip(times, others, strict=True))
+            record[best.name] = Measurement(seconds * share, name) if share < _MARGIN else record[best.name]
+    return record
+
+
+class Race:
+    def __init__(self, trial: Trial) -> None:
+        self._trial, (self._inputs, self._outputs) = trial, trial.arrays()
+        with threadpool_limits(1, "blas"):  # its threads would still be spinning when the timing starts
+            self._expected = reference.run(trial.graph, *self._inputs)
+        self._rounds = any(widened(node.dtype).kind == "f" for node in trial.graph.nodes)
+        self._seen: list[object] = []
+
+    def checked(self, row: Row) -> Callable[[], object] | Measurement:
+        """A call of the row, or why it is out of the race."""
+        planner = Planner(self._trial.graph, self._trial.target, {row.op: row.name})
+        planner.forced[row.op], entry = row, GraphDispatcher(planner).entry()
+        try:
+            if self._repeats(planner, row):
+                return Measurement(None, objection="it is the same as another")
+            for output in self._outputs:
+                output[...] = 111
+            entry(*self._inputs, out=self._outputs)
+        except SelectionError as error:
+            return Measurement(None, objection=f"it could not be timed: {error}")
+        if not all(map(self._agrees, self._outputs, self._expected)):
+            return _WRONG
+        inputs, outputs = map(self._resident, (self._inputs, self._outputs))
+        return functools.partial(entry, *inputs, out=tuple(outputs) if outputs[1:] else outputs[0])
+
+    def _repeats(self, planner: Planner, row: Row) -> bool:
+        """Many variations change nothing."""
+        if not (row.generated and callable(row.runs)):
+            return False
+        plan = planner.plan(GraphDispatcher(planner).situate(self._inputs, self._outputs)[1])
+        threads = linker.thread_count(planner.target)
+        launches = (launch for job in plan.jobs if not job.empty and (launch := job.contest.launch(threads)))
+        self._seen.append([row.name, *((x.kernel, x.arguments, threads_for(x, threads)) for x in launches)])
+        return self._seen[-1] in self._seen[:-1]
+
+    def _resident(self, given: list[Array]) -> list[Array]:
+        if not self._trial.target.cpu.is_gpu:
+            return given
+        device = device_linker.find(self._trial.target, 0)
+        with device.working():
+            return [device_arrays.copied(device, array) for array in given]
+
+    def _agrees(self, result: Array, expected: Array) -> bool:
+        dtype: Any = expected.dtype
+        if widened(dtype).kind in "biu":
+            return bool(abs(result.astype(np.int64) - expected.astype(np.int64)).max() <= self._rounds)
+        result, expected = (x.astype(widened(dtype), copy=False) for x in (result, expected))
+        share = float(ml_dtypes.finfo(dtype).eps) * (4 if dtype in SHORT_FLOATS else 1000)  # type: ignore[no-untyped-call]
+        with np.errstate(all="ignore"):
+            if abs(result - expected).max() <= share * abs(expected).max() < np.inf:
+                return True
+            largest = abs(expected[np.isfinite(expected)]).max(initial=0)
+            return bool(np.allclose(result, expected, 0, share * largest, equal_nan=True))

@@ -1,0 +1,105 @@
+"""Cuts a region out as a graph of its own, with its layouts in a plan, and makes up data for it."""
+
+import math
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from ...core import arrays
+from ...core.dtypes import Array, widened
+from ...core.sizes import resolve
+from ...graph.ir import Graph
+from ...graph.value import VIEWS, Value
+from ...runtime.program import reach
+from ...strategy.row import Row
+from ..costs import flops
+from ..fusion import Region
+from ..planner import Plan, Planner
+from ..tensors import Tensor
+
+_MOST_DRAWN = 2**20 + 7  # numbers, which then repeat
+
+
+class Trial:
+    """Of one region, or of all that run as a group. `names` are the nodes that it stands for."""
+
+    def __init__(self, planner: Planner, plan: Plan, regions: Sequence[Region], rows: Sequence[Row]) -> None:
+        self.target, self.rows, self.names = planner.target, rows, [*map(planner.name_of, regions)]
+        self._planner, self._plan, self.graph = planner, plan, Graph()
+        self._inputs: dict[Value, Tensor] = {}
+        self._outputs = [plan.tensors[region.root] for region in regions]
+        for number, region in enumerate(regions):
+            copies: dict[Value, Value] = {}
+            for node in region.members:
+                copies |= {x: self._operand(x) for x in node.operands if x not in copies}
+                copies[node] = self._copy(node, copies)
+            self.graph.output(f"y{number}", copies[region.root])
+        strides = [tensor.strides for tensor in (*self._inputs.values(), *self._outputs)]
+        self.description = f"{self.graph}|{strides}|{[row.name for row in rows]}"
+        self.flops = sum(flops(job) for job in plan.nodes() if job.name in self.names)
+
+    def _copy(self, node: Value, copies: Mapping[Value, Value]) -> Value:
+        shape, operands = resolve(node.shape, self._plan.sizes), tuple(copies[x] for x in node.operands)
+        attributes = dict(node.attributes)
+        if node.op == "slice":
+            attributes["starts"] = resolve(attributes["starts"], self._plan.sizes)
+        if constant := node.op == "constant" and self._planner.constants[node].constant:
+            attributes["load"] = constant.passing
+        return self.graph.add(node.op, operands, shape, node.dtype, **attributes)
+
+    def _operand(self, value: Value) -> Value:
+        """Constants stay constants, since weights are packed."""
+        path = [value]
+        while path[-1].op in VIEWS:
+            path.append(path[-1].operands[0])
+        if path[-1].op != "constant":
+            copy = self.graph.input(
+                f"x{len(self._inputs)}", resolve(value.shape, self._plan.sizes), value.dtype
+            )
+            self._inputs[copy] = self._plan.tensors[value]
+            return copy
+        copies: dict[Value, Value] = {}
+        for node in reversed(path):
+            copies[node] = self._copy(node, copies)
+        return copies[value]
+
+    def arrays(self) -> tuple[list[Array], list[Array]]:
+        """Inputs on which the op is well conditioned, and outputs."""
+        inputs = {value: _filled(tensor, seed) for seed, (value, tensor) in enumerate(self._inputs.items())}
+        for node in self.graph.nodes:
+            if node.op == "trsm_batch" and (a := inputs.get(node.operands[0])) is not None:
+                a /= max(a.shape[-1], 1)
+                np.einsum("...ii->...i", a)[...] = 1
+            if node.op == "segment_matmul" and (offsets := inputs.get(node.operands[2])) is not None:
+                offsets[...] = np.linspace(0, int(node.shape[0]), len(offsets))
+        return [*inputs.values()], [_filled(tensor, 0) for tensor in self._outputs]
+
+
+def _filled(tensor: Tensor, seed: int) -> Array:
+    low, high = reach(tensor.shape, tensor.strides, tensor.dtype.itemsize)
+    count, kind = (high - low) // tensor.dtype.itemsize, widened(tensor.dtype).kind
+    real, imaginary = np.random.default_rng(seed).uniform(-1, 1, (2, min(count, _MOST_DRAWN)))
+    drawn = {"f": real, "c": real + 1j * imaginary, "b": real > -0.8}.get(kind, (real + 1) * 4)
+    memory = arrays.empty("a trial's operand", (count,), tensor.dtype)
+    for start in range(0, count, _MOST_DRAWN):
+        memory[start : start + _MOST_DRAWN] = drawn[: count - start]
+    return np.ndarray(tensor.shape, tensor.dtype, memory, -low, tensor.strides)
+
+
+def of(planner: Planner, plan: Plan) -> list[Trial]:
+    """For each distinct problem that has a choice, the costliest first."""
+    together: dict[object, tuple[list[Region], list[Row]]] = {}
+    for region, contest in plan.contests.items():
+        assert region.anchor is not None
+        tensors = [plan.tensors[x] for x in (region.root, *region.anchor.operands) if x in plan.tensors]
+        rows = [row for row in contest.rows if contest.rejection(row) is None]
+        has_choice = len(contest.rows) > 1 and not contest.forced
+        if has_choice and all(math.prod(tensor.shape) for tensor in tensors):
+            key = tuple(rows) if region.anchor.op == "grouped_matmul" else region
+            together.setdefault(key, ([], rows))[0].append(region)
+    distinct: dict[str, Trial] = {}
+    for regions, rows in together.values():
+        trial = Trial(planner, plan, regions, rows)
+        if (first := distinct.setdefault(trial.description, trial)) is not trial:
+            first.names += trial.names
+    return sorted(distinct.values(), key=lambda trial: -trial.flops * len(trial.names))
