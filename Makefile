@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-exports lint bench
+.PHONY: demo test test-exports test-gpu lint bench bench-gpu
 
 demo: $(VENV)/has-base
 	$(BIN)/python examples/demo.py
@@ -12,6 +12,13 @@ test: lint
 
 test-exports: $(VENV)/has-exporters
 	TEST_EXPORTS=1 $(BIN)/pytest tests/test_exports.py
+
+# Without a GPU these run on the simulator, and the models then take hours.
+PORTABLE := $(patsubst %,tests/test_%.py,ops maths fusion faults arrays attention einsum blas grouped narrow onnx)
+test-gpu: $(VENV)/has-gpu
+	$(BIN)/pytest tests/test_gpu.py tests/test_gpu_runtime.py tests/test_ptx.py
+	TEST_TARGET=cuda $(BIN)/pytest $(PORTABLE)
+	TEST_TARGET="cuda -libs=cublas" $(BIN)/pytest $(PORTABLE)
 
 # mypy cannot see through an editable install's folder mapping, so it checks a real one.
 lint: $(VENV)/has-test
@@ -24,6 +31,10 @@ lint: $(VENV)/has-test
 bench: $(VENV)/has-bench
 	$(BIN)/python benchmarks/compare.py --chart docs/speed.png
 	$(BIN)/python benchmarks/overheads.py
+	$(BIN)/python benchmarks/tuning.py
+
+bench-gpu: $(VENV)/has-gpu
+	$(BIN)/python benchmarks/gpu.py
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -2,7 +2,6 @@
 
 import math
 import random
-import time
 from functools import partial
 from typing import NamedTuple
 
@@ -84,7 +83,7 @@ class Case(NamedTuple):
             call = contenders.jitted(partial(einsum, self.subscripts), *arrays)
         if call:
             check(call(), np.einsum(self.subscripts, *arrays, optimize=("optimal", 2**60)), 1e-5)
-            time.sleep(timing.SETTLE_SECONDS)
+            timing.settle()
         return call
 
 

@@ -2,7 +2,6 @@
 
 import math
 import random
-import time
 from functools import partial
 from typing import NamedTuple
 
@@ -71,7 +70,7 @@ class Case(NamedTuple):
         if contender != "compiled" and contender not in peers:
             return None
         (expected,) = reference.run(graph, *inputs)
-        time.sleep(timing.SETTLE_SECONDS)
+        timing.settle()
         out = np.empty_like(expected, order="C")
         if contender == "compiled":
             module = sg.compile(graph)

@@ -3,7 +3,6 @@
 import ctypes
 import math
 import random
-import time
 from typing import NamedTuple
 
 import numpy as np
@@ -56,7 +55,7 @@ class Case(NamedTuple):
             call()
             for x, y, z in zip(a, b, out, strict=True):
                 check(z, x @ y, 1e-4)
-            time.sleep(timing.SETTLE_SECONDS)
+            timing.settle()
         return call
 
 

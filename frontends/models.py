@@ -56,7 +56,9 @@ def run(
     inputs = [
         given[name]
         if name in given
-        else arrays.made_up(name, tuple(known.get(x, x) for x in shape), np.dtype(dtype))
+        else arrays.made_up(
+            name, tuple(x if isinstance(x, int) else known[x] for x in shape), np.dtype(dtype)
+        )
         for name, (shape, dtype) in module.inputs.items()
     ]
     found = module(*inputs)

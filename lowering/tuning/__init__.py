@@ -113,7 +113,11 @@ def _best_as_a_whole(planner: Planner, tuned: Tuned, deadline: float) -> str | N
     try:
         planner.tunings = [tuned]
         jobs = planner.plan(situation).nodes()
-        if len(providers) < 2 or len(jobs) < 2 or all(job.contest.winner.generated for job in jobs):
+        if (
+            len(providers) < 2
+            or len({job.name.removesuffix(".epilogue") for job in jobs}) < 2
+            or all(job.contest.winner.generated for job in jobs)
+        ):
             return ""
         inputs = [
             arrays.made_up(name, resolve(x.shape, tuned.sizes), x.dtype) for name, x in planner.inputs.items()

@@ -1,0 +1,102 @@
+"""Times our kernels on a GPU beside cuBLAS, through PyTorch, and beside a Triton kernel.
+
+Each contender writes into an array that is on the GPU already, and is waited for after every call.
+"""
+
+import sys
+from functools import partial
+
+import torch
+import triton
+import triton.language as tl
+
+import stratagemm as sg
+from stratagemm.core import timing
+
+LARGE = [(8192, 8192, 512), (4096, 4096, 4096), (2048, 3072, 768), (128, 4096, 4096), (1, 4096, 4096)]
+
+
+@triton.jit
+def kernel(a, w, bias, out, m, n, k, FUSED: tl.constexpr, SIDE: tl.constexpr, DEPTH: tl.constexpr):
+    down, across = tl.cdiv(m, SIDE), tl.cdiv(n, SIDE)
+    for tile in range(tl.program_id(0), down * across, tl.num_programs(0)):
+        top, within = tile // (8 * across) * 8, tile % (8 * across)
+        height = tl.minimum(down - top, 8)
+        rows = (top + within % height) * SIDE + tl.arange(0, SIDE)[:, None]
+        columns = within // height * SIDE + tl.arange(0, SIDE)[None, :]
+        steps, sums = tl.arange(0, DEPTH), tl.zeros((SIDE, SIDE), tl.float32)
+        for start in range(0, k, DEPTH):  # k is a multiple of it
+            x = tl.load(a + rows % m * k + start + steps[None, :])
+            sums = tl.dot(x, tl.load(w + columns % n * k + start + steps[:, None]), sums)
+        if FUSED:
+            sums += tl.load(bias + columns % n).to(tl.float32)
+            sums = sums * (1 + tl.erf(sums * 0.7071067811865476)) / 2
+        tl.store(out + rows * n + columns, sums.to(tl.float16), (rows < m) & (columns < n))
+
+
+def triton_product(a, w, bias, out, fused):
+    """`a @ w.T` in persistent, banded tiles."""
+    blocks = torch.cuda.get_device_properties(0).multi_processor_count
+    launch = kernel[(blocks,)]
+    return partial(launch, a, w, bias, out, *out.shape, a.shape[1], fused, 128, 64, num_warps=8, num_stages=4)
+
+
+def race(title, flops, out, expected, contenders):
+    seconds = {}
+    for name, call in contenders.items():
+        out.fill_(torch.nan)
+        call()
+        torch.testing.assert_close(out, expected, rtol=1e-2, atol=1e-2)
+        seconds[name] = timing.seconds(lambda: (call(), torch.cuda.synchronize()))
+    figures = (f"{name} {x * 1e6:,.1f} us ({seconds['cuBLAS'] / x:.2f}x)" for name, x in seconds.items())
+    print(f"{title}: {flops / seconds['cuda'] / 1e12:.1f} TFLOP/s; {', '.join(figures)}", flush=True)
+
+
+def ours(function, *arrays, out):
+    graph = sg.jit(function).trace(*arrays)
+    return {
+        target: partial(sg.compile(graph, target), *arrays, out=out)
+        for target in ("cuda", "cuda -libs=cublas")
+    }
+
+
+def large(m, n, k, fused):
+    a, w, bias, out = (
+        torch.randn(shape, dtype=torch.float16, device="cuda") / k**0.25
+        for shape in ((m, k), (n, k), (n,), (m, n))
+    )
+
+    def cublas():
+        return (
+            torch.ops.aten.gelu_(torch.addmm(bias, a, w.T, out=out)) if fused else torch.mm(a, w.T, out=out)
+        )
+
+    contenders = {
+        "cuBLAS": cublas,
+        "Triton": triton_product(a, w, bias, out, fused),
+        **ours(lambda a, w, bias: sg.gelu(a @ w.T + bias) if fused else a @ w.T, a, w, bias, out=out),
+    }
+    race(
+        f"float16 {m}x{n}x{k}{' with bias and GELU' * fused}",
+        2 * m * n * k,
+        out,
+        cublas().clone(),
+        contenders,
+    )
+
+
+def stack(size, batch=100_000):
+    a, b, out = torch.randn((3, batch, size, size), device="cuda")
+    contenders = {"cuBLAS": partial(torch.bmm, a, b, out=out), **ours(sg.matmul, a, b, out=out)}
+    race(f"float32 {batch} x {size}x{size}", 2 * batch * size**3, out, a @ b, contenders)
+
+
+if __name__ == "__main__":
+    if not torch.cuda.is_available():
+        sys.exit("This needs an NVIDIA GPU, and a build of PyTorch for CUDA")
+    print(torch.cuda.get_device_name(0))
+    for sizes in LARGE:
+        for fused in (False, True):
+            large(*sizes, fused)
+    for size in (3, 4, 6, 8, 12, 16):
+        stack(size)
