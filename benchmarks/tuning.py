@@ -41,11 +41,8 @@ def compare(case, target):
     calls = [partial(module, *inputs, out=out) for module in modules]
     tuned, *others = np.min([timed(calls, 1) for _ in range(2)], 0)
     choice = max((node.candidates[0] for node in nodes), key=lambda chosen: chosen.seconds or 0)
-    print(
-        f"{case!s:34} {seconds:5.1f} s  untuned {others[0] / tuned:.2f}  best forced {min(others) / tuned:.2f}"
-        f"  {choice.name}{choice.reason.rpartition('vectors')[2]}",
-        flush=True,
-    )
+    ratios = f"untuned {others[0] / tuned:.2f}  best forced {min(others) / tuned:.2f}"
+    print(f"{case!s:34} {seconds:5.1f} s  {ratios}  {choice.name}{choice.reason.rpartition('vectors')[2]}")
     return seconds, others[0] / tuned, min(others) / tuned
 
 

@@ -98,6 +98,10 @@ class Constant:
             )
         return whole
 
+    def forget_forms(self) -> None:
+        """For when no program uses them."""
+        self._dense, self._packed = None, {}
+
     def release_source(self, least_bytes: int) -> None:
         """For when no other form can ever be asked for."""
         if self.only_multiplied and sum(packed.nbytes for packed in self._packed.values()) >= least_bytes:

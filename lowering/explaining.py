@@ -101,8 +101,8 @@ def warn_of_unused_libraries(target: Target, plan: Plan, stacklevel: int, whole_
     idle = []
     for library in target.libs:
         reasons = [
-            job.contest.rejection(row)
-            for job in plan.jobs
+            job.contest.refusal(row)
+            for job in plan.nodes()
             for row in job.contest.rows
             if row.provider == library
         ]

@@ -77,18 +77,16 @@ class Module:
             if not missing and not on_gpu:
                 dispatcher.linker.prepare(plan)
         self._planner, self._dispatcher, self._kernels = planner, dispatcher, list(kernels)
-        for storage in planner.constants.values() if on_gpu else ():
-            assert storage.constant
-            storage.constant.dense()  # a model's file may be gone by the first call
+        for constant in planner.all_constants() if on_gpu else ():
+            constant.dense()  # a model's file may be gone by the first call
         if missing:
             for kernel in kernels:
                 loader.object_code(kernel, kernel.ir, target.cpu, target.opt_level)
             self.__call__ = _refuse(f"a module for `{target}` cannot run here: {missing}")
             return
         if not (planner.shares_products or planner.tunings):  # then weights are packed alike for all sizes
-            for storage in planner.constants.values():
-                assert storage.constant
-                storage.constant.release_source(_LEAST_RELEASED_BYTES)
+            for constant in planner.all_constants():
+                constant.release_source(_LEAST_RELEASED_BYTES)
         self.__call__ = dispatcher.entry()
 
     @property

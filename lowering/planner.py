@@ -112,6 +112,9 @@ class Planner:
                 raise ShapeError(f"{what}: {failure}")
         return Planning(self, situation).plan()
 
+    def all_constants(self) -> list[Constant]:
+        return [storage.constant for storage in self.constants.values() if storage.constant]
+
     def name_of(self, region: Region) -> str:
         named = region.anchor is None or any(user is None for user in self.users[region.root])
         return self.names[region.root if named or region.anchor is None else region.anchor]

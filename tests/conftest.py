@@ -13,6 +13,7 @@ from stratagemm.codegen import machine
 from stratagemm.core import cpus, target
 from stratagemm.frontends import dispatch
 from stratagemm.runtime import loader
+from stratagemm.strategy import table
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
@@ -46,8 +47,8 @@ def any_gpu(tmp_path_factory):
 
     gpu, folder = driver.GPU(), tmp_path_factory.mktemp("simulator")
     gpu.install(folder)
-    os.environ["STRATAGEMM_CUBLAS_PATH"] = libraries.Library(gpu).cublas(folder)
-    os.environ["STRATAGEMM_CUDNN_PATH"] = libraries.Library(gpu).cudnn(folder)
+    for name in ("cublas", "cudnn"):
+        table.LIBRARIES[name].places = [getattr(libraries.Library(gpu), name)(folder)].copy
     return gpu
 
 

@@ -6,18 +6,16 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-from ...core import arrays
-from ...core.errors import ArgumentError, OutOfRangeError, ShapeError, UnavailableError, unknown
-from ...core.sizes import as_size, resolve
+from ...core.errors import ArgumentError, ShapeError, UnavailableError, unknown
+from ...core.sizes import as_size
 from ...core.target import Target
 from ...graph.ir import display
 from ...runtime import cache
 from ...strategy import table
 from ...strategy.measurements import Measurement, Record, Tuned
 from .. import device_linker, linker
-from ..dispatching import GraphDispatcher
 from ..planner import Known, Planner, Situation
-from . import race, trials
+from . import race, runoff, trials
 
 Sizes = Mapping[str, int]
 
@@ -47,8 +45,8 @@ def tune(planner: Planner, wanted: bool | Sizes | Sequence[Sizes], budget: float
                 records |= dict.fromkeys(trial.names if measured else (), measured)
             tuned = Tuned(sizes, records)
             key = f"{machine}|{sizes}|{[(trial.description, trial.names) for trial in found]}|{records}"
-            provider = _remembered(key, lambda: _best_as_a_whole(planner, tuned, deadline))
-            planner.tunings.append(_preferring(tuned, provider) if provider else tuned)
+            choice = _remembered(key, lambda: runoff.best(planner, tuned, deadline))
+            planner.tunings.append(runoff.preferring(tuned, choice or runoff.USUAL))
     if skipped:
         planner.notes.append(f"{skipped} problems did not fit in the budget. Tuning again goes on from here.")
 
@@ -86,54 +84,6 @@ def _remembered(description: str, find: Callable[[], Any]) -> Any:
     if (found := find()) is not None:
         cache.write(key, json.dumps(found).encode())
     return found
-
-
-def _preferring(tuned: Tuned, provider: str) -> Tuned:
-    objection = f"the whole graph is faster with {provider} alone"
-    return tuned._replace(
-        records={
-            node: {
-                row: x
-                if x.seconds is None or row.split(".")[1] == provider
-                else x._replace(objection=objection)
-                for row, x in record.items()
-            }
-            for node, record in tuned.records.items()
-        }
-    )
-
-
-def _best_as_a_whole(planner: Planner, tuned: Tuned, deadline: float) -> str | None:
-    """The provider that does better alone than the mixture of winners, or else "".
-
-    A library's threads spin after its call, which slows the steps that follow. No single node shows that.
-    """
-    earlier, situation = planner.tunings, Situation(tuned.sizes, Known.SIZES)
-    providers = sorted({row.split(".")[1] for record in tuned.records.values() for row in record})
-    try:
-        planner.tunings = [tuned]
-        jobs = planner.plan(situation).nodes()
-        if (
-            len(providers) < 2
-            or len({job.name.removesuffix(".epilogue") for job in jobs}) < 2
-            or all(job.contest.winner.generated for job in jobs)
-        ):
-            return ""
-        inputs = [
-            arrays.made_up(name, resolve(x.shape, tuned.sizes), x.dtype) for name, x in planner.inputs.items()
-        ]
-        seconds = {}
-        for provider in ("", *providers):
-            if time.monotonic() > deadline:
-                return None
-            planner.tunings = [_preferring(tuned, provider) if provider else tuned]
-            entry = GraphDispatcher(planner, steady=True).entry()
-            (seconds[provider],) = race.timed([lambda: entry(*inputs)], 0.3)
-        return min(seconds, key=seconds.__getitem__)
-    except (ArgumentError, OutOfRangeError):  # made-up indices or offsets do not suit this graph
-        return ""
-    finally:
-        planner.tunings = earlier
 
 
 @contextlib.contextmanager

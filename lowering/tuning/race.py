@@ -34,13 +34,19 @@ def timed(calls: Sequence[Callable[[], object]], seconds: float) -> list[float]:
     """They take turns, so that a change in the machine's speed falls on all alike."""
     timing.settle()
     end, firsts = time.monotonic() + seconds, [timing.sample(call, 1) for call in calls]
-    if sum(firsts) > seconds / 3:
+    if sum(firsts) > seconds / 4:
         return [min(first, timing.sample(call, 1)) for first, call in zip(firsts, calls, strict=True)]
     counts = [max(1, int(_SAMPLE_SECONDS / max(timing.sample(call, 1), 1e-7))) for call in calls]
     rounds: list[list[float]] = []
     while not rounds or (len(rounds) < _ROUNDS and time.monotonic() < end):
-        rounds.append([*map(timing.sample, calls, counts)])
+        rounds.append([*map(_warm_sample, calls, counts)])
     return [statistics.median(samples) for samples in zip(*rounds, strict=True)]
+
+
+def _warm_sample(call: Callable[[], object], count: int) -> float:
+    """The one before has pushed its data out of the caches."""
+    timing.sample(call, count)
+    return timing.sample(call, count)
 
 
 def measure(trial: Trial, deadline: float) -> dict[str, Measurement] | None:

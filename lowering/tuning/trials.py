@@ -31,6 +31,9 @@ class Trial:
         for number, region in enumerate(regions):
             copies: dict[Value, Value] = {}
             for node in region.members:
+                if node.op == "syrk_batch":  # a library takes the second operand to be this
+                    first = copies[node.operands[0]] = self._operand(node.operands[0])
+                    copies[node.operands[1]] = first.mT
                 copies |= {x: self._operand(x) for x in node.operands if x not in copies}
                 copies[node] = self._copy(node, copies)
             self.graph.output(f"y{number}", copies[region.root])
