@@ -15,7 +15,7 @@ def check(result, expected, tolerance):
     if not isinstance(result, np.ndarray):
         result = arrays.view(result, "a result")
     result, expected = (x.astype(np.promote_types(widened(x.dtype), float)) for x in (result, expected))
-    error = np.abs(result - expected).max() / np.abs(expected).max()
+    error = np.abs(result - expected).max() / (np.abs(expected).max() or 1)
     if not error < tolerance:
         raise SystemExit(f"a wrong result: relative error {error:.1e}")
 

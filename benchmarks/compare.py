@@ -17,6 +17,7 @@ import contractions
 import graphs
 import groups
 import routines
+import sweep
 from rich.console import Console
 from rich.progress import Progress
 from rich.table import Table
@@ -26,7 +27,9 @@ from stratagemm.core import timing
 
 PEERS = [*contenders.PEERS, "openvino", "scipy"]
 SUITES = {
-    suite: source for source in (cases, graphs, groups, routines, contractions) for suite in source.SUITES
+    suite: source
+    for source in (cases, graphs, groups, routines, contractions, sweep)
+    for suite in source.SUITES
 }
 THREAD_VARIABLES = ("STRATAGEMM_NUM_THREADS", "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
 
@@ -58,11 +61,12 @@ def ratio(row, ours):
     return min(seconds for name, seconds in row.items() if name in PEERS) / row[ours]
 
 
-def report(times, ours):
+def report(times, ours, worst):
     table = Table("case", "fastest peer", box=None)
     for heading in ("its us", *(f"{name} {what}" for name in ours for what in ("us", "ratio")), "GFLOP/s"):
         table.add_column(heading, justify="right")
-    for case, row in times.items():
+    ranked = sorted(times.items(), key=lambda item: ratio(item[1], headline(item[1], ours)))
+    for case, row in ranked[:worst] if worst else times.items():
         peer, figures = min(row.keys() & PEERS, key=row.get), []
         for name in ours:
             figures += [f"{row[name] * 1e6:,.1f}", f"{ratio(row, name):.2f}"] if name in row else ["", ""]
@@ -73,11 +77,15 @@ def report(times, ours):
             *figures,
             f"{case.flops / row[headline(row, ours)] / 1e9:.0f}",
         )
-    Console(width=None if sys.stdout.isatty() else 160).print(table)
+    Console(width=None if sys.stdout.isatty() else 220).print(table)
     for suite, name in itertools.product(dict.fromkeys(case.suite for case in times), ours):
         if ratios := [ratio(row, name) for case, row in times.items() if case.suite == suite and name in row]:
             mean = statistics.geometric_mean(ratios)
-            print(f"{suite}, {name}: geometric mean {mean:.2f}x, worst {min(ratios):.2f}x")
+            behind = f"{sum(each < 0.85 for each in ratios)} of {len(ratios)} under 0.85x"
+            print(f"{suite}, {name}: geometric mean {mean:.2f}x, worst {min(ratios):.2f}x, {behind}")
+    if costs := [row["compiled"] / row["static"] for row in times.values() if row.get("static", 0) > 50e-6]:
+        mean = statistics.geometric_mean(costs)
+        print(f"named sizes over static ones, above 50 us: geometric mean {mean:.2f}, worst {max(costs):.2f}")
 
 
 def main():
@@ -85,10 +93,14 @@ def main():
     parser.add_argument("--suite", action="append", choices=SUITES, help="all of them if none is given")
     parser.add_argument("--seed", type=int, help="draw fresh cases in place of the fixed ones")
     parser.add_argument("--count", type=int, default=12, help="how many to draw for each suite")
-    parser.add_argument("--ours", nargs="+", choices=contenders.OURS, default=["compiled", "arrays"])
+    parser.add_argument(
+        "--ours", nargs="+", choices=[*contenders.OURS, "static"], default=["compiled", "arrays"]
+    )
     parser.add_argument("--peers", nargs="+", choices=PEERS, default=PEERS)
     parser.add_argument("--threads", type=int, default=sg.get_num_threads())
     parser.add_argument("--rounds", type=int, default=2)
+    parser.add_argument("--seconds", type=float, default=0.25, help="for which each case is timed")
+    parser.add_argument("--worst", type=int, help="list only so many cases, the worst first")
     parser.add_argument("--chart", type=Path, help="draw the ratios in this .svg or .png file")
     parser.add_argument("--worker", help=argparse.SUPPRESS)
     options = parser.parse_args()
@@ -103,11 +115,11 @@ def main():
             os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: options.threads])
         for case in chosen:
             call = case.prepare(options.worker, options.threads)
-            print(json.dumps(call and timing.seconds(call)), flush=True)
+            print(json.dumps(call and timing.seconds(call, options.seconds)), flush=True)
         return
     times = race(chosen, options.ours + options.peers, options.threads, options.rounds)
     times = {case: row for case, row in times.items() if row.keys() & PEERS and headline(row, options.ours)}
-    report(times, options.ours)
+    report(times, options.ours, options.worst)
     if options.chart:
         import chart
 

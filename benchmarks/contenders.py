@@ -62,7 +62,7 @@ def session(model, threads):
     return onnxruntime.InferenceSession(model, options)
 
 
-def onnx_call(nodes, inputs, constants, out, threads):
+def onnx_model(nodes, inputs, constants, out):
     """`nodes` holds the arguments of `make_node`, and gives "y"."""
     from onnx import helper, numpy_helper
 
@@ -77,9 +77,11 @@ def onnx_call(nodes, inputs, constants, out, threads):
         protos, "case", infos, [output], [numpy_helper.from_array(x, name) for name, x in constants.items()]
     )
     opsets = [helper.make_opsetid("", 23), helper.make_opsetid("com.microsoft", 1)]
-    runner = session(
-        helper.make_model(graph, ir_version=10, opset_imports=opsets).SerializeToString(), threads
-    )
+    return helper.make_model(graph, ir_version=10, opset_imports=opsets)
+
+
+def onnx_call(nodes, inputs, constants, out, threads):
+    runner = session(onnx_model(nodes, inputs, constants, out).SerializeToString(), threads)
     binding = runner.io_binding()
     for name, array in inputs.items():
         binding.bind_cpu_input(name, array)

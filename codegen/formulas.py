@@ -114,7 +114,7 @@ def _floor_divide(v: Vectors, x: Value, y: Value) -> Value:
 
 def _power(v: Vectors, x: Value, y: Value) -> Value:
     if x.type.is_float:
-        return maths.from_libm("pow", x, y)
+        return maths.power(x, y)
     f = x.function
     result, square, bits = f.variable(f.value(1, x.type)), f.variable(x), f.variable(y)
     for _ in f.range(x.type.bits):
@@ -142,7 +142,7 @@ def _plain(function: Callable[..., Value]) -> Callable[..., Value]:
 
 
 _FROM_LIBM = {
-    **{name: name for name in ("sin", "cos", "tan", "sinh", "cosh", "expm1", "log1p")},
+    **{name: name for name in ("tan", "sinh", "cosh", "expm1", "log1p")},
     **{f"arc{name}": f"a{name}" for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh")},
 }
 _POLYNOMIAL = ("exp", "log", "tanh", "erf", "gelu", "gelu_tanh")
@@ -170,6 +170,8 @@ FORMULAS: dict[str, Callable[..., Value]] = {
     **{name: _rounding(name) for name in ("floor", "ceil", "rint")},
     "sqrt": lambda _, x: maths.intrinsic("sqrt", x),
     **{name: _plain(getattr(maths, name)) for name in _POLYNOMIAL},
+    "sin": lambda _, x: maths.sine(x),
+    "cos": lambda _, x: maths.sine(x, cosine=True),
     "sigmoid": lambda _, x: maths.gated(x.function.value(1, x.type), x),
     "silu": lambda _, x: maths.gated(x, x),
     **{name: _plain(functools.partial(maths.from_libm, symbol)) for name, symbol in _FROM_LIBM.items()},
@@ -189,6 +191,6 @@ FORMULAS: dict[str, Callable[..., Value]] = {
 }
 _CYCLES = {
     **dict.fromkeys(("divide", "sqrt"), 4),
-    **dict.fromkeys((*_POLYNOMIAL, "sigmoid", "silu"), 10),
+    **dict.fromkeys((*_POLYNOMIAL, "sigmoid", "silu", "sin", "cos"), 10),
     **dict.fromkeys((*_FROM_LIBM, "power", "fmod", "remainder", "floor_divide", "truncate_divide"), 200),
 }

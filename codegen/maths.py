@@ -6,6 +6,7 @@ itself. Error bounds are in units of the type's epsilon; `tests/test_maths.py` h
 
 import functools
 import math
+import struct
 from collections.abc import Callable, Sequence
 from fractions import Fraction
 from typing import NamedTuple
@@ -29,11 +30,24 @@ class Format(NamedTuple):
     log_terms: int
     erfc_terms: int
     erfc_limit: float  # from here on, erfc is below a quarter of epsilon
+    pi: tuple[float, float, float]  # each what is left of it, rounded
+    sine_terms: int
+    sine_limit: float  # up to here, those three leave a remainder that is right to the last bit or so
+
+
+def _parts_of_pi(code: str) -> tuple[float, float, float]:
+    rest, parts = Fraction("3.14159265358979323846264338327950288419716939937510582097494459"), []
+    for _ in range(3):
+        parts.append(struct.unpack(code, struct.pack(code, rest))[0])
+        rest -= Fraction(parts[-1])
+    return parts[0], parts[1], parts[2]
 
 
 _FORMATS = {
-    "float": Format(23, 127, (355 / 512, LN2 - 355 / 512), 5, 4, 9, 4.0),
-    "double": Format(52, 1023, (2977044471 / 2**32, 1.9082149292705877e-10), 12, 10, 32, 6.0),
+    "float": Format(23, 127, (355 / 512, LN2 - 355 / 512), 5, 4, 9, 4.0, _parts_of_pi("f"), 5, 1e4),
+    "double": Format(
+        52, 1023, (2977044471 / 2**32, 1.9082149292705877e-10), 12, 10, 32, 6.0, _parts_of_pi("d"), 9, 1e9
+    ),
 }
 
 
@@ -218,6 +232,44 @@ def gelu_tanh(x: Value) -> Value:
     x = at_least(x, -((form.bias / 2 / (-slope * 0.044715)) ** (1 / 3)))  # the result is 0 long before
     near_one, scale = _exp2_parts(at_least(fma(x * x, slope * 0.044715, slope) * x, -form.bias))
     return x / fma(near_one, scale, 1)
+
+
+def _sine_tail(square: float) -> float:
+    return sum((-square) ** power / -math.factorial(2 * power + 3) for power in range(15))
+
+
+def sine(x: Value, cosine: bool = False) -> Value:
+    """Within 2 epsilon, relative. With x = n pi + r, it is sin r or -sin r. A cosine's n ends in a half."""
+    f, form, name = x.function, _format(x), "cos" if cosine else "sin"
+    if f.cpu.is_gpu or not f.cpu.fuses_multiply_add:
+        return from_libm(name, x)
+    magic, size = 1.5 * 2.0**form.mantissa, intrinsic("fabs", x)
+    shifted = fma(size, 1 / math.pi, 0.5) + magic if cosine else fma(size, 1 / math.pi, magic)
+    n, r = (shifted - magic) - 0.5 * cosine, size
+    for part in form.pi:
+        r = fma(n, -part, r)
+    tail = polynomial(r * r - 1.25, _fit(_sine_tail, 1.25, 1.25, form.sine_terms))
+    sign = _bits(shifted).shifted("shl", x.type.bits - 1) ^ (0 if cosine else _bits(x) ^ _bits(size))
+    result = (_bits(fma(tail, r * r * r, r)) ^ sign).cast("bitcast", x.type)
+    return _unless(size > form.sine_limit, result, name, x)
+
+
+def power(x: Value, y: Value) -> Value:
+    """Within 1 epsilon, relative. In float32 it is exp(y log x), with the product made in float64."""
+    if x.type.bits == 64 or x.function.cpu.is_gpu:
+        return from_libm("pow", x, y)
+    wide_x, wide_y = (each.cast("fpext", Type("double", x.type.lanes)) for each in (x, y))
+    usual = (x > 0) & (x < math.inf) & (intrinsic("fabs", y) < math.inf)
+    return _unless(~usual, exp(wide_y * log(wide_x)).cast("fptrunc", x.type), "pow", x, y)
+
+
+def _unless(rare: Value, usual: Value, name: str, *arguments: Value) -> Value:
+    """The C library's function in the rare lanes. It is not called if there are none."""
+    f = usual.function
+    result = f.variable(usual)
+    for _ in f.when(rare.cast("bitcast", Type(f"i{rare.type.lanes}")).compare("ne", 0)):
+        result.set(choose(rare, from_libm(name, *arguments), usual))
+    return result.get()
 
 
 def rounded(how: str, x: Value) -> Value:

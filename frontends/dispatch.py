@@ -22,7 +22,12 @@ from . import eager
 from .keys import keyed
 
 DEFAULT_TARGET = "llvm"
-_ONLY_ARRAYS = {np.ndarray}
+# By the operands' types: arrays, and then any that are absent.
+_SLOTS = {
+    (*[np.ndarray] * count, *[type(None)] * absent): (*[eager.ARRAY] * count, *[None] * absent)
+    for count in range(1, 9)
+    for absent in range(4)
+}
 
 
 @dataclass(frozen=True)
@@ -44,12 +49,9 @@ def call(
     op: eager.Op, operands: Sequence[Any], options: Sequence[Any], out: Any, target: Any, weak: bool = False
 ) -> Any:
     """`op(*operands, *options)`. An operand of None stays None, and with `weak` so does a Python number."""
-    if (
-        type(target) is str and set(map(type, operands)) == _ONLY_ARRAYS
-    ):  # the usual case, spared what follows
-        return eager.entry(op, target, *[eager.ARRAY] * len(operands), *map(keyed, options))(
-            *operands, out=out
-        )
+    if type(target) is str and (slots := _SLOTS.get(tuple(map(type, operands)))):  # spared what follows
+        present = operands if slots[-1] else operands[: slots.index(None)]
+        return eager.entry(op, target, *slots, *map(keyed, options))(*present, out=out)
     passed = [operand is None or (weak and pointwise.is_number(operand)) for operand in operands]
     passed[0] &= operands[0] is not None and not all(passed)  # something must be a tensor
     graph = next((operand.graph for operand in operands if type(operand) is Value), None)

@@ -4,12 +4,14 @@ import functools
 import operator
 import weakref
 from collections.abc import Callable, Hashable
+from dataclasses import dataclass
 from typing import Any, overload
 
 import numpy as np
 
 from ..core import arrays
 from ..core.dlpack import Remote
+from ..core.dtypes import Array
 from ..core.errors import ArgumentError
 from ..core.packing import PackedWeights
 from ..core.target import Target, TargetLike
@@ -18,6 +20,8 @@ from ..graph.value import Value
 from ..lowering.explaining import explain_sizes
 from ..lowering.module import Module, compile
 from ..lowering.planner import Planner
+from ..runtime.dispatcher import Programs
+from ..runtime.program import Program
 from ..strategy.explanation import Explanation
 from .keys import key_of
 
@@ -48,33 +52,17 @@ class Jitted:
         if not callable(function):
             raise ArgumentError(f"jit takes a function, got {function!r}")
         functools.update_wrapper(self, function, updated=())
-        self._function, self._target, self._tune = function, Target.parse(target), tune
-        self._modules: Modules = {}
+        self._traces = Traces(function, Target.parse(target), tune, {})
         self._instances: dict[int, Modules] = {}
+        self._entry: Callable[..., Any] | None = None
 
-    def __call__(self, /, *positional: Any, out: Any = None, **named: Any) -> Any:
-        given = (*positional, *named.values())
-        if any(type(argument) is Value for argument in given):  # within another trace
-            if out is not None:
-                raise ArgumentError("out= is for arrays, and this call is within a trace")
-            return self._function(*positional, **named)
-        arguments = [_prepared(argument) for argument in given]
-        key: Any = (
-            *named,
-            *[(x.shape, x.dtype) if type(x) in _ARRAYS else key_of(x) for x in arguments],
-        )
-        try:
-            known = self._modules.get(key)
-        except TypeError:
-            raise ArgumentError("a tuple given to a traced function must not hold arrays or lists") from None
-        if known is None:
-            graph, restore = self._trace(arguments, list(named))
-            if len(self._modules) >= MOST_MODULES:
-                self._modules.clear()
-            known = self._modules[key] = compile(graph, self._target, tune=self._tune), restore
-        results = known[0](*[x for x in arguments if type(x) in _ARRAYS], out=out)
-        converted = out is None and not all(map(operator.is_, given, arguments))
-        return known[1](arrays.for_sharing(results) if converted else results)
+    def __call__(self, /, *positional: Any, **named: Any) -> Any:
+        if self._entry is None:  # not before it is needed, since it loads the runtime
+            usable = not self._traces.target.cpu.is_gpu and not any(type(x) is Value for x in positional)
+            if not usable:
+                return self._traces.call(*positional, **named)
+            self._entry = _native_entry(self._traces)
+        return self._entry(*positional, **named)
 
     def __get__(self, instance: Any, owner: object = None) -> Any:
         """As a method, each instance has traces of its own, since they hold its attributes as constants."""
@@ -85,23 +73,58 @@ class Jitted:
                 weakref.finalize(instance, self._instances.pop, id(instance), None)
             except TypeError:
                 raise ArgumentError("a traced method's class needs a __weakref__ slot") from None
-        bound = Jitted(functools.partial(self._function, instance), self._target, self._tune)
-        bound._modules = self._instances.setdefault(id(instance), {})
+        traces = self._traces
+        bound = Jitted(functools.partial(traces.function, instance), traces.target, traces.tune)
+        bound._traces.modules = self._instances.setdefault(id(instance), {})
+        bound._entry = bound._traces.call  # it lasts for one call, which would not repay a native entry
         return bound
 
     def trace(self, /, *positional: Any, **named: Any) -> Graph:
         """The graph for these arguments."""
-        return self._trace([_prepared(argument) for argument in (*positional, *named.values())], list(named))[
-            0
-        ]
+        return self._traces.trace([*map(_prepared, (*positional, *named.values()))], list(named))[0]
 
     def explain(self, /, *positional: Any, **named: Any) -> Explanation:
-        graph = self.trace(*positional, **named)
-        if self._tune:
-            return compile(graph, self._target, tune=True).explain()
-        return explain_sizes(Planner(graph, self._target), {})
+        graph, target = self.trace(*positional, **named), self._traces.target
+        return (
+            compile(graph, target, tune=True).explain()
+            if self._traces.tune
+            else explain_sizes(Planner(graph, target), {})
+        )
 
-    def _trace(self, arguments: list[Any], keywords: list[str]) -> tuple[Graph, Callable[[Any], Any]]:
+
+@dataclass
+class Traces:
+    function: Callable[..., Any]
+    target: Target
+    tune: bool
+    modules: Modules
+
+    def call(self, /, *positional: Any, out: Any = None, **named: Any) -> Any:
+        given = (*positional, *named.values())
+        if any(type(argument) is Value for argument in given):  # within another trace
+            if out is not None:
+                raise ArgumentError("out= is for arrays, and this call is within a trace")
+            return self.function(*positional, **named)
+        arguments = [_prepared(argument) for argument in given]
+        module, restore = self.compiled(arguments, list(named))
+        results = module(*[x for x in arguments if type(x) in _ARRAYS], out=out)
+        converted = out is None and not all(map(operator.is_, given, arguments))
+        return restore(arrays.for_sharing(results) if converted else results)
+
+    def compiled(self, arguments: list[Any], keywords: list[str]) -> tuple[Module, Callable[[Any], Any]]:
+        key: Any = (*keywords, *[(x.shape, x.dtype) if type(x) in _ARRAYS else key_of(x) for x in arguments])
+        try:
+            known = self.modules.get(key)
+        except TypeError:
+            raise ArgumentError("a tuple given to a traced function must not hold arrays or lists") from None
+        if known is None:
+            graph, restore = self.trace(arguments, keywords)
+            if len(self.modules) >= MOST_MODULES:
+                self.modules.clear()
+            known = self.modules[key] = compile(graph, self.target, tune=self.tune), restore
+        return known
+
+    def trace(self, arguments: list[Any], keywords: list[str]) -> tuple[Graph, Callable[[Any], Any]]:
         """The graph, and what turns a module's result into the function's kind of result."""
         graph, count = Graph(), len(arguments) - len(keywords)
         names = [*(f"arg{index}" for index in range(count)), *keywords]
@@ -109,10 +132,10 @@ class Jitted:
             graph.input(name, x.shape, x.dtype) if type(x) in _ARRAYS else x
             for name, x in zip(names, arguments, strict=True)
         ]
-        result = self._function(*values[:count], **dict(zip(keywords, values[count:], strict=True)))
+        result = self.function(*values[:count], **dict(zip(keywords, values[count:], strict=True)))
         if not isinstance(result, tuple | list | dict):
             graph.output("result", _returned(graph, result))
-            return graph, lambda array: array
+            return graph, _as_it_is
         for index, item in enumerate(result.values() if isinstance(result, dict) else result):
             graph.output(f"result{index}", _returned(graph, item))
         keys, kind, single = (
@@ -126,6 +149,24 @@ class Jitted:
             return dict(zip(keys, items, strict=True)) if keys else getattr(kind, "_make", kind)(items)
 
         return graph, restore
+
+
+def _native_entry(traces: Traces) -> Callable[..., Any]:
+    """Plain arrays by position go straight to their module's program, if it gives one result."""
+    programs = Programs()
+
+    def prepare(*inputs: Array, out: Any = None, hot: bool = False) -> Program | None:
+        if len(programs.kept) >= MOST_MODULES:  # each may hold a copy of the function's constants
+            programs.kept.clear()
+        module, restore = traces.compiled(list(inputs), [])
+        runs = restore is _as_it_is and not module.target.cpu.missing_here()
+        return module._dispatcher.prepare(*inputs, out=out, hot=hot) if runs else None
+
+    return programs.new_entry(prepare, traces.call)
+
+
+def _as_it_is(result: Any) -> Any:
+    return result
 
 
 def _prepared(argument: Any) -> Any:

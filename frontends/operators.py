@@ -191,6 +191,8 @@ def clip(x: Any, min: Any = None, max: Any = None, *, out: Any = None, target: T
 
 
 def astype(x: Any, dtype: DTypeLike, *, out: Any = None, target: TargetLike = LLVM) -> Any:
+    if type(x) is np.ndarray and type(target) is str and type(dtype) is not list:
+        return eager.entry(pointwise.cast, target, ARRAY, dtype)(x, out=out)
     return call(pointwise.cast, (x,), (dtype,), out, target)
 
 
@@ -239,8 +241,18 @@ def reduction(kind: str) -> Reduction:
 def elementwise(name: str, op: str | None = None) -> Callable[..., Any]:
     """`op` is the name in the graph, where that differs."""
     apply = functools.partial(pointwise.apply, op or name)
+    arity, usual = pointwise.SIGNATURES[op or name].arity, None
 
     def operator(*operands: Any, out: Any = None, target: TargetLike = LLVM) -> Any:
+        nonlocal usual
+        # NumPy's own take half a microsecond, which leaves no time for `call`.
+        if (
+            target is LLVM
+            and len(operands) == arity < 3
+            and type(operands[0]) is type(operands[-1]) is np.ndarray
+        ):
+            usual = usual or eager.entry(apply, LLVM, *[ARRAY] * arity)
+            return usual(*operands, out=out)
         if not operands:
             raise ArgumentError(f"{name} was given no operands")
         return call(apply, [_needed(operand) for operand in operands], (), out, target, weak=True)

@@ -1,5 +1,6 @@
 """The Python side of the native entry: keeps its programs, and handles every call that it passes on."""
 
+import functools
 import os
 import weakref
 from abc import ABC, abstractmethod
@@ -17,14 +18,30 @@ from .program import Header, Program
 
 MAX_PROGRAMS = 4096
 
-_dispatchers: weakref.WeakValueDictionary[int, "Dispatcher"] = weakref.WeakValueDictionary()
+_all: weakref.WeakValueDictionary[int, "Programs"] = weakref.WeakValueDictionary()
+
+
+class Programs:
+    """Those of one native entry, by the layout of their arrays."""
+
+    def __init__(self) -> None:
+        self.kept: dict[bytes, Program | None] = {}
+        _all[id(self)] = self
+
+    def new_entry(
+        self, prepare: Callable[..., Program | None], convert: Callable[..., Any]
+    ) -> Callable[..., Any]:
+        """`prepare` must keep this object alive."""
+        return native.runtime().new_entry(
+            Hooks(self.kept, prepare, functools.partial(prepare, hot=True), convert)
+        )
 
 
 def forget_programs() -> None:
     """Programs are made for one thread count, pool and strategy table. Call this when any changes."""
-    for reference in _dispatchers.valuerefs():  # a snapshot, as other threads may be adding some
-        if dispatcher := reference():
-            dispatcher.programs.clear()
+    for reference in _all.valuerefs():  # a snapshot, as other threads may be adding some
+        if programs := reference():
+            programs.kept.clear()
 
 
 os.register_at_fork(after_in_child=forget_programs)
@@ -78,8 +95,8 @@ class Dispatcher(Signature, ABC):
 
     def __init__(self, input_names: Sequence[str], output_count: int) -> None:
         super().__init__(input_names, output_count)
-        self.programs: dict[bytes, Program | None] = {}
-        _dispatchers[id(self)] = self
+        self._programs = Programs()
+        self.programs = self._programs.kept
 
     @abstractmethod
     def check(self, inputs: Sequence[Array], outputs: Sequence[Array] | None) -> object:
@@ -98,11 +115,11 @@ class Dispatcher(Signature, ABC):
 
     def new_entry(self) -> Callable[..., Any]:
         """The entry keeps this object alive, and not the other way round, so both go as soon as it does."""
-        entry = native.runtime().new_entry(Hooks(self.programs, self._prepare, self._promote, self._convert))
+        entry = self._programs.new_entry(self.prepare, self._convert)
         self._entry = weakref.ref(entry)
         return entry
 
-    def _prepare(self, *inputs: Array, out: Any = None, hot: bool = False) -> Program | None:
+    def prepare(self, *inputs: Array, out: Any = None, hot: bool = False) -> Program | None:
         inputs, outputs = self.inputs(inputs, {}), self.outputs(out)
         if len(self.programs) >= MAX_PROGRAMS:
             for oldest in list(self.programs)[: MAX_PROGRAMS // 4]:
@@ -114,9 +131,6 @@ class Dispatcher(Signature, ABC):
         program = self.build(inputs, outputs, hot)
         workers.start(int(program.words[Header.THREADS]) - 1)
         return program
-
-    def _promote(self, *inputs: Array, out: Any = None) -> Program | None:
-        return self._prepare(*inputs, out=out, hot=True)
 
     def _convert(self, /, *positional: Any, out: Any = None, **named: Any) -> Any:
         entry, (inputs, outputs) = self._entry(), self.viewed(positional, named, out)

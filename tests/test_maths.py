@@ -15,6 +15,7 @@ from stratagemm.graph import pointwise, reference
 
 # In epsilons: relative to the result, or for the gated functions to |x|.
 BOUNDS = {"exp": 2, "log": 2, "tanh": 3, "erf": 16, "sigmoid": 3, "silu": 3, "gelu": 8, "gelu_tanh": 4}
+BOUNDS |= {"sin": 2, "cos": 2}
 TARGETS = ["llvm", *["llvm -mcpu=x86-64"] * (cpus.host().architecture == "x86_64")]  # with and without FMA
 
 
@@ -34,7 +35,13 @@ def samples(dtype):
     with np.errstate(over="ignore"):
         every_scale = np.exp2(rng.uniform(info.minexp - info.nmant, info.maxexp, 20000)).astype(dtype)
     values = np.concatenate(
-        [edges, every_scale, rng.uniform(0, 8, 40000), rng.uniform(0, 800, 20000)]
+        [
+            edges,
+            every_scale,
+            np.arange(6000) * np.pi / 2,
+            rng.uniform(0, 8, 40000),
+            rng.uniform(0, 800, 20000),
+        ]
     ).astype(dtype)
     return np.concatenate([values, -values])
 
@@ -67,6 +74,18 @@ def test_error_bounds(op, dtype, target):
         ]
     assert np.isfinite(result[finite]).all()
     assert excess.max() <= BOUNDS[op], x[finite][excess.argmax()]
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_powers_are_within_an_epsilon(target):
+    x = samples("float32")
+    y = np.random.default_rng(1).uniform(-30, 30, x.size).astype("f4") * (np.arange(x.size) % 3 > 0).astype(
+        "f4"
+    )
+    y[::5], y[::7] = np.rint(y[::5]), y[::7] / 30
+    with np.errstate(all="ignore"):
+        exact = np.power(x.astype(float), y).astype("f4")
+    np.testing.assert_allclose(sg.power(x, y, target=target), exact, np.finfo("f4").eps, 2e-45)
 
 
 def awkward(dtype):
