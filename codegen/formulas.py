@@ -29,6 +29,10 @@ class Formula(NamedTuple):
         return sum(_CYCLES.get(step.op, 0.5) for step in self.steps) + len(self.inputs) / 2
 
     @property
+    def ops(self) -> list[str]:
+        return [step.op for step in self.steps]
+
+    @property
     def dtype(self) -> DType:
         return self.steps[-1].dtype if self.steps else self.inputs[0]
 

@@ -1,27 +1,23 @@
 """Turns each region, with the tensors of one call, into the jobs that compute it."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Any, Literal
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
-from ..codegen.dot import SHORT_WEIGHT
-from ..codegen.formulas import Formula, Step
+from ..codegen.formulas import Formula
 from ..core.cpus import CPU
-from ..core.dtypes import FLOAT32, HALVES, INT4, INT8, INT32, DType
-from ..core.packing import Scaling
+from ..core.dtypes import INT4, DType
 from ..core.sizes import show
 from ..graph import attention, blas, products
 from ..graph.value import Value
 from ..schedules.blocking import repays_packing, weight_format
 from ..schedules.problem import (
     Attention,
-    Axis,
     Gather,
     Group,
     Kind,
-    Lines,
     Operand,
     Pointwise,
     Segmented,
@@ -30,16 +26,16 @@ from ..schedules.problem import (
 from ..strategy.row import GROUP_OPS
 from ..strategy.selection import Contest
 from .fusion import Region
+from .lines import LineJobs
+from .products import ProductJobs, scaling, weights
 from .routines import RoutineJobs
 from .tensors import (
     UNIT,
     Dimension,
-    Loops,
     Tensor,
     batch_axes,
     holding,
     in_arena,
-    innermost,
     loops,
     matrices,
     pointwise_of,
@@ -72,7 +68,7 @@ class JobList:
     ) -> None:
         self.jobs: list[Job] = []
         self.has_groups = False
-        self._tensors, self.choose, self._cpu = tensors, choose, cpu
+        self._tensors, self.choose, self.cpu = tensors, choose, cpu
 
     def add(self, name: str, region: Region, result: Tensor) -> None:
         anchor = region.anchor
@@ -92,7 +88,7 @@ class JobList:
             "gather": self._gather,
             "concat": self._concat,
         }
-        if self._cpu.is_gpu:
+        if self.cpu.is_gpu:
             builders |= {"grouped_matmul": self._product, "segment_matmul": self._segmented}
         self.has_groups |= anchor.op in GROUP_OPS
         builders.get(anchor.op, self._lines)(name, region, anchor, result)
@@ -115,6 +111,21 @@ class JobList:
             Job(name, op, lambda: _signature(like), fused, tuple(tensors), result, contest, empty)
         )
 
+    def place(
+        self,
+        name: str,
+        node: Value,
+        contest: Contest,
+        tensors: Sequence[Tensor],
+        result: Tensor,
+        fused: Sequence[str],
+        empty: bool = False,
+    ) -> None:
+        """A node's own job, whose contest has been held."""
+        self.jobs.append(
+            Job(name, node.op, lambda: _signature(node), fused, tuple(tensors), result, contest, empty)
+        )
+
     def pointwise(
         self,
         name: str,
@@ -125,7 +136,7 @@ class JobList:
         triangle: int = 0,
     ) -> None:
         tensors = [*(source.stretched(result.dimensions) for source in sources), result]
-        op, fused = "pointwise" if formula.steps else "copy", [step.op for step in formula.steps]
+        op, fused = "pointwise" if formula.steps else "copy", formula.ops
         problem = (
             Pointwise(formula, *matrices(tensors), triangle=triangle)
             if triangle
@@ -143,92 +154,48 @@ class JobList:
             (self._tensors[value].transposed() if flag else self._tensors[value]).stretched(batch, 2)
             for value, flag in zip(node.operands, flags, strict=True)
         )
-        epilogue, inputs = region.after or (None, ())
-        extras = [self._tensors[value].stretched(c.dimensions) for value in inputs[1:]]
-        k, reads_c = a.dimensions[-1], any(extra.storage is c.storage for extra in extras)
-        sums = c if c.dtype == node.dtype and not reads_c else in_arena(node.dtype, c.dimensions)
-        known: dict[str, Any] = {
-            "weights": _weights(b),
-            "scaling": scaling(b, node.dtype),
-            "short": _is_short(b, node.dtype),
-        }
-        tensors, fused = [a, b, sums], list[str]()
+        ProductJobs(self, name, region, node, a, b).add(self._extras(region, c), c)
 
-        def contest_for(tensors: Sequence[Tensor], epilogue: Formula | None) -> Contest:
-            return self.choose(name, node.op, replace(product_of(tensors, epilogue), **known), region)
-
-        # A library's call ends at the product, so its epilogue is a job of its own. On a GPU it can round.
-        rounds = self._cpu.is_gpu and c.dtype == a.dtype in HALVES and epilogue == _cast(node.dtype, c.dtype)
-        if epilogue and k.size and (rounds or contest_for(tensors, None).winner.generated):
-            tensors, fused = [a, b, c, *extras], [step.op for step in epilogue.steps]
-            contest, epilogue = contest_for(tensors, epilogue), None
-        else:
-            contest = contest_for(tensors, None)
-        empty = 0 in c.shape or not k.size
-        self.jobs.append(
-            Job(name, node.op, lambda: _signature(node), fused, tuple(tensors), tensors[2], contest, empty)
-        )
-        first = sums if k.size else holding(np.zeros((), node.dtype))
-        if epilogue or not k.size:
-            self.pointwise(
-                f"{name}.epilogue", epilogue or Formula((c.dtype,)), [first, *extras], c, region.root
-            )
+    def _extras(self, region: Region, c: Tensor) -> list[Tensor]:
+        """What its epilogue reads beside the product."""
+        inputs = region.after.inputs[1:] if region.after else ()
+        return [self._tensors[value].stretched(c.dimensions) for value in inputs]
 
     def _member(self, name: str, region: Region, node: Value, c: Tensor) -> None:
         """A job that `grouping` turns into steps."""
         a, b, *offsets = (self._tensors[value] for value in node.operands)
         epilogue, inputs = region.after or (None, ())
-        extras = [self._tensors[value].stretched(c.dimensions) for value in inputs[1:]]
+        extras = self._extras(region, c)
         scalars = tuple(all(size == 1 for size in value.shape) for value in inputs[1:])
         kind = Kind(a.dtype, b.dtype, node.dtype, c.dtype, None, epilogue, scalars)
         contest, scaled = self.choose(name, node.op, Group((kind,), 1, 0), region), scaling(b, node.dtype)
-        packs = scaled or repays_packing(b.shape[-1], b.shape[-2], node.dtype, self._cpu)
-        if contest.winner.provider == "llvm" and _weights(b, stacked=True) != "no" and packs:
-            form = weight_format(self._cpu, a.dtype, INT4 if scaled else b.dtype, node.dtype, scaled)
+        packs = scaled or repays_packing(b.shape[-1], b.shape[-2], node.dtype, self.cpu)
+        if contest.winner.provider == "llvm" and weights(b, stacked=True) != "no" and packs:
+            form = weight_format(self.cpu, a.dtype, INT4 if scaled else b.dtype, node.dtype, scaled)
             contest = self.choose(
                 name, node.op, Group((kind._replace(b=form.dtype, packed=form),), 1, 0), region
             )
         fused, tensors = (
-            [step.op for step in epilogue.steps] if epilogue else [],
+            epilogue.ops if epilogue else [],
             (a, b, c, *extras, *offsets),
         )
         empty = 0 in c.shape and not offsets
-        self.jobs.append(Job(name, node.op, lambda: _signature(node), fused, tensors, c, contest, empty))
+        self.place(name, node, contest, tensors, c, fused, empty)
 
     def _segmented(self, name: str, region: Region, node: Value, c: Tensor) -> None:
         a, b, offsets = (self._tensors[value] for value in node.operands)
-        epilogue, inputs = region.after or (None, ())
-        extras = [self._tensors[value].stretched(c.dimensions) for value in inputs[1:]]
+        epilogue, extras = region.after and region.after.formula, self._extras(region, c)
         product = product_of([a, b.having(b.dimensions[1:]), c, *extras], epilogue)
-        tensors, fused = (a, b, c, *extras, offsets), [step.op for step in epilogue.steps] if epilogue else []
+        tensors, fused = (a, b, c, *extras, offsets), epilogue.ops if epilogue else []
         contest = self.choose(name, node.op, Segmented(product, b.shape[0], segments_of(tensors)), region)
-        self.jobs.append(Job(name, node.op, lambda: _signature(node), fused, tensors, c, contest))
+        self.place(name, node, contest, tensors, c, fused)
 
     def _lines(self, name: str, region: Region, node: Value, result: Tensor) -> None:
         assert region.before
         assert region.after
-        (before, after), formulas = (
-            [
-                [self._tensors[value] for value in values]
-                for values in (region.before.inputs, region.after.inputs[1:])
-            ],
-            (region.before.formula, region.after.formula),
-        )
-        problem, tensors = _lines_of(node, *formulas, before, after, result)
-        if self.choose(name, node.op, problem, region).winner.generated:
-            fused = [member.op for member in region.members if member is not node]
-            self.append(name, node.op, problem, tensors, result, node, region, fused)
-            return
-        # A library takes C-ordered tensors and no formulas.
-        source, target, plain = before[0], result, Formula((node.dtype,))
-        if formulas[0] != plain or source.strides != in_arena(node.dtype, result.dimensions).strides:
-            source = in_arena(node.dtype, result.dimensions)
-            self.pointwise(f"{name}.prologue", formulas[0], before, source, node)
-        if formulas[1] != plain or result.strides != source.strides:
-            target = in_arena(node.dtype, result.dimensions)
-        self.append(name, node.op, *_lines_of(node, plain, plain, [source], [], target), target, node, region)
-        if target is not result:
-            self.pointwise(f"{name}.epilogue", formulas[1], [target, *after], result, region.root)
+        operands = region.before.inputs, region.after.inputs[1:]
+        inputs, extras = ([self._tensors[value] for value in values] for values in operands)
+        LineJobs(self, name, region, node).add(inputs, extras, result)
 
     def _attention(self, name: str, region: Region, node: Value, result: Tensor) -> None:
         q, k, v, *masks = (self._tensors[value] for value in node.operands)
@@ -284,73 +251,9 @@ class JobList:
             starts[axis] += piece.shape[axis]
 
 
-def _lines_of(
-    node: Value, before: Formula, after: Formula, inputs: list[Tensor], extras: list[Tensor], result: Tensor
-) -> tuple[Lines, list[Tensor]]:
-    axis = node.attributes["axis"]
-    like = list(result.dimensions)
-    # A reduction's result has lost the length, which one of the inputs still has.
-    lengths = [x.dimensions[axis - node.ndim] for x in inputs if x.rank >= node.ndim - axis]
-    like[axis] = next((length for length in lengths if not length.trivial), UNIT)
-    tensors = [tensor.stretched(like) for tensor in (*inputs, *extras, result)]
-    guide = (
-        -1
-        if node.op != "reduce"
-        else max(range(len(inputs)), key=lambda i: sum(map(bool, tensors[i].strides)))
-    )
-    line = Axis(like[axis].size, tuple(tensor.strides[axis] for tensor in tensors))
-    others, outer = innermost(tensors, without=axis, guide=guide)
-    alone = all(dimension.trivial for position, dimension in enumerate(like) if position != axis)
-    along = alone or abs(line.strides[guide]) <= abs(others.strides[guide])
-    stack = Loops.of(tensors, *((others, line) if along else (line, others)), outer)
-    problem = Lines(
-        kind=node.attributes.get("kind", node.op),
-        setting=node.attributes.get("blanks", node.attributes.get("eps", "")),
-        before=before,
-        after=after,
-        along=along,
-        length=line.extent,
-        length_fixed=like[axis].size_fixed,
-        lines=others.extent,
-        operands=stack.operands,
-        axes=stack.axes,
-    )
-    return problem, [*tensors[:-1], result]
-
-
 def segments_of(tensors: Sequence[Tensor]) -> Segments:
     weights, offsets = tensors[1].dimensions[0], tensors[-1]
     return Segments(offsets.dtype, offsets.strides[0], weights.stride * (weights.size > 1))
-
-
-def _cast(source: DType, target: DType) -> Formula:
-    return Formula((source,), (Step("cast", (0,), target),))
-
-
-def _weights(b: Tensor, stacked: bool = False) -> Literal["no", "own", "shared"]:
-    constant = b.storage.constant
-    if not (constant and constant.lasting and (stacked or not any(b.strides[:-2]))):
-        return "no"
-    if constant.is_whole(*b.distinct_matrices()):
-        return "own"
-    if not all(side.size_fixed for side in b.dimensions[0 if stacked else -2 :]):
-        return "no"
-    return "own" if constant.only_multiplied else "shared"
-
-
-def _is_short(b: Tensor, sums: DType) -> bool:
-    """As weights quantised to 7 bits are. Those that the user packed keep their format."""
-    constant = b.storage.constant
-    if not constant or constant.weights or (b.dtype, sums) != (INT8, INT32):
-        return False
-    return constant.magnitude <= SHORT_WEIGHT
-
-
-def scaling(b: Tensor, sums: DType) -> Scaling | None:
-    """If it is quantised weights that a kernel can unpack."""
-    constant = b.storage.constant
-    whole = constant and constant.is_whole(*b.distinct_matrices()) and sums == FLOAT32
-    return constant.weights.scaling if constant and constant.weights and whole else None
 
 
 def _has_contiguous_rows(x: Tensor) -> bool:

@@ -276,13 +276,34 @@ class Planning:
         if node.op == "broadcast":
             return source.stretched(like)
         if node.op == "slice":
-            return source.sliced(
-                resolve(node.attributes["starts"], self._situation.sizes), node.attributes["steps"], like
+            starts, steps = (
+                resolve(node.attributes["starts"], self._situation.sizes),
+                node.attributes["steps"],
             )
+            for size, start, step, (length, *_) in zip(source.shape, starts, steps, like, strict=True):
+                if length and not (0 <= start < size and 0 <= start + step * (length - 1) < size):
+                    raise ShapeError(
+                        f"{self._planner.names[node]!r} (slice) breaks its op's rules"
+                    )  # in a file
+            return source.sliced(starts, steps, like)
+        source = _in_memory_order(source, node, self._planner.users[node])
         if reshaped := source.reshaped(like):
             return reshaped
         dense = in_arena(node.dtype, source.dimensions)
         return self._jobs.copy(self._planner.names[node], source, dense, node).having(like)
+
+
+def _in_memory_order(source: Tensor, reshape: Value, users: Sequence[Value | None]) -> Tensor:
+    """Axes that are joined only to be reduced may be taken in any order, and this one needs no copy."""
+    user, *others = users
+    if others or user is None or user.op != "reduce":
+        return source
+    first, shape = user.attributes["axis"], reshape.operands[0].shape
+    last = len(shape) - (reshape.ndim - 1 - first)
+    if last <= first or (shape[:first], shape[last:]) != (reshape.shape[:first], reshape.shape[first + 1 :]):
+        return source
+    joined = sorted(source.dimensions[first:last], key=lambda dimension: -abs(dimension.stride))
+    return source.having((*source.dimensions[:first], *joined, *source.dimensions[last:]))
 
 
 def _only_multiplied(users: Mapping[Value, Sequence[Value | None]]) -> set[Value]:

@@ -116,6 +116,17 @@ class Tensor(NamedTuple):
         )
         return self.having(tuple(dimensions), shift)
 
+    def cut(self, axis: int, start: int, parts: int, size: int) -> "Tensor":
+        """With an axis, from `start` on, as two: so many parts, each of this size."""
+        whole = self.dimensions[axis]
+        pair = (
+            Dimension(parts, whole.stride * size, False, False),
+            whole._replace(size=size, size_fixed=False),
+        )
+        return self.having(
+            (*self.dimensions[:axis], *pair, *self.dimensions[axis + 1 :]), start * whole.stride
+        )
+
     def reshaped(self, like: Sequence[Dimension]) -> "Tensor | None":
         """With these sizes, if strides can express that."""
         if 0 in self.shape:
@@ -232,7 +243,15 @@ def innermost(
 
 def loops(tensors: Sequence[Tensor]) -> Loops:
     columns, others = innermost(tensors)
-    *outer, rows = merged(others, len(tensors))
+    outer = list(merged(others, len(tensors)))
+    # Taking the axis along which a strided source is contiguous lets it be transposed in blocks.
+    crossing = (
+        axis
+        for index, tensor in enumerate(tensors)
+        for axis in outer
+        if axis.strides[index] == tensor.dtype.itemsize < abs(columns.strides[index])
+    )
+    outer.remove(rows := next(crossing, outer[-1]))
     return Loops.of(tensors, rows, columns, outer)
 
 

@@ -34,6 +34,12 @@ class Pass(NamedTuple):
     setting: str | float
     along: bool
     length: Index
+    terms: Index
+
+    @staticmethod
+    def of(problem: Lines, along: bool, fixed: bool) -> "Pass":
+        sizes = late(problem.length, fixed), late(problem.terms or problem.length, fixed)
+        return Pass(problem.kind, problem.setting, along, *sizes)
 
 
 class Schedule(NamedTuple):
@@ -51,7 +57,7 @@ def launch(problem: Lines, cpu: CPU, threads: int) -> Launch:
     cut = Cut.of(1, problem.lines, width, elements=1)
     schedule, arguments = separate(
         Schedule(
-            op=Pass(problem.kind, problem.setting, problem.along, late(length, problem.length_fixed)),
+            op=Pass.of(problem, problem.along, problem.length_fixed),
             lines=cut,
             before=Fused.of(problem.before, problem.operands[:inputs]),
             after=Fused.of(problem.after, problem.operands[inputs:-1]),
@@ -159,7 +165,7 @@ class Line:
             self._keep(row, column, filled, self.after.at(row, column).compute(self.vectors, filled, vector))
 
     def _length(self, like: Value) -> Value:
-        return splat(self.f.value(self.s.length).cast("sitofp", like.type.vector(0)), like.type.lanes)
+        return splat(self.f.value(self.s.terms).cast("sitofp", like.type.vector(0)), like.type.lanes)
 
     def _summing(self) -> Vectors:
         """Long sums of single precision are kept in double."""

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from ..codegen.builder import Function
 from ..codegen.kernel import CACHE_LINE
 from ..codegen.values import BOOL, Index, Size, Value, ceil_div, choose, equal, minimum, select
-from ..codegen.vectors import Vectors, join, resize
+from ..codegen.vectors import GRANULE_BYTES, Vectors, join, resize
 from ..core.dtypes import DType
 
 MAX_STRIP_VECTORS = 8
@@ -156,6 +156,22 @@ def _pack_transposing(
                         load_transposing(vectors, source.at(row, column), depth, count)
                     ):
                         vectors.store(target.element(row + i, column), vector, count if exact else width)
+
+
+def transpose(f: Function, source: Matrix, target: Matrix, rows: Index, columns: Index) -> None:
+    """Copies contiguous columns into contiguous rows of the same dtype."""
+    size = source.dtype.itemsize
+    vectors = Vectors(
+        f.cpu, source.dtype, (min(f.cpu.vector_bytes, 32) if size > 2 else GRANULE_BYTES) // size
+    )
+    tall, wide = rows - rows % vectors.granule, columns - columns % vectors.width
+    for column in f.range(0, wide, vectors.width):
+        for row in f.range(0, tall, vectors.granule):
+            square = load_transposing(vectors, source.at(row, column), vectors.granule, vectors.width)
+            for offset, vector in enumerate(square):
+                target.element(row + offset, column).store(vector)
+    for top, left, height, width in ((tall, 0, rows - tall, columns), (0, wide, tall, columns - wide)):
+        write(f, vectors.narrowed(1), source.at(top, left), target.at(top, left), height, width, 0)
 
 
 def unpack(

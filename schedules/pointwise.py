@@ -5,18 +5,22 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
+
 from ..codegen.builder import Function
 from ..codegen.formulas import Formula
 from ..codegen.kernel import CACHE_LINE, Frame, Kernel, Launch
 from ..codegen.values import I64, Index, Size, Value, ceil_div, maximum, minimum, select
-from ..codegen.vectors import Vectors
+from ..codegen.vectors import GRANULE_BYTES, Vectors
 from ..core.cpus import CPU
-from .matrix import Matrix, load_row, spans
+from .matrix import Matrix, load_row, spans, transpose
 from .numbers import Layout, assemble, late, separate
 from .problem import Operand, Pointwise, count
 from .worklist import Blocks, Worklist, batch_arguments
 
 TASK_ELEMENTS = 4096
+SIDE = math.isqrt(TASK_ELEMENTS)
+_BLOCK_BYTES = 8 * (TASK_ELEMENTS + SIDE)
 UNROLLED_ROWS = 32
 LONG_ROW_BYTES = 2048
 TASKS_PER_THREAD = 4
@@ -163,6 +167,7 @@ class Schedule(NamedTuple):
     fused: Fused
     target: Layout
     triangle: int
+    crossed: tuple[int, ...]  # the inputs whose blocks are first transposed into the scratch
 
 
 def cycles(formula: Formula, elements: int, cpu: CPU) -> float:
@@ -174,20 +179,24 @@ def launch(problem: Pointwise, cpu: CPU, threads: int) -> Launch:
     rows, columns, fixed = problem.rows, problem.columns, problem.exact
     # Square blocks use each cache line of a transposed operand in full.
     transposes = any(abs(source.row_stride) < CACHE_LINE <= abs(source.column_stride) for source in sources)
+    crossed = tuple(
+        index
+        for index, x in enumerate(sources)
+        if x.by_columns and abs(x.column_stride) > x.dtype.itemsize and target.by_rows and not fixed
+        if min(rows, columns) >= GRANULE_BYTES // x.dtype.itemsize > 1
+    )
     elements = max(TASK_ELEMENTS, count(problem.axes) * rows * columns // (threads * TASKS_PER_THREAD) & -64)
-    elements = TASK_ELEMENTS if fixed or transposes else elements
-    cut = Cut.of(
-        rows, columns, min(columns, math.isqrt(elements) if transposes else elements), elements, fixed
-    )
+    elements = TASK_ELEMENTS if fixed or transposes or crossed else elements
+    cut = Cut.of(rows, columns, min(columns, SIDE if transposes or crossed else elements), elements, fixed)
+    fused = Fused.of(problem.formula, sources, fixed)
     schedule, arguments = separate(
-        Schedule(
-            cut, Fused.of(problem.formula, sources, fixed), Layout.by_kind(target, fixed), problem.triangle
-        )
+        Schedule(cut, fused, Layout.by_kind(target, fixed), problem.triangle, crossed)
     )
+    scratch = len(crossed) * _BLOCK_BYTES
     items, order = count(problem.axes), tuple(range(len(problem.operands)))
     cost = cycles(problem.formula, items * rows * columns, cpu) + items * rows * 4
     return Launch(
-        Mapping(schedule), order, arguments + batch_arguments(problem.axes), items * cut.tasks, cost
+        Mapping(schedule), order, arguments + batch_arguments(problem.axes), items * cut.tasks, cost, scratch
     )
 
 
@@ -203,16 +212,25 @@ class Mapping(Kernel):
         for addresses, down, across in Worklist(f, frame, arguments, len(s.fused.layouts) + 1).tasks(
             s.cut.blocks
         ):
-            _task(f, s, addresses, down, across)
+            _task(f, s, addresses, frame.scratch, down, across)
 
     def emit_item(self, f: Function, addresses: list[Value], scratch: Value) -> None:
-        _task(f, self.schedule, addresses, 0, 0)
+        _task(f, self.schedule, addresses, scratch, 0, 0)
 
 
-def _task(f: Function, s: Schedule, addresses: list[Value], down: Index, across: Index) -> None:
+def _task(
+    f: Function, s: Schedule, addresses: list[Value], scratch: Value, down: Index, across: Index
+) -> None:
     row, column, rows, columns = s.cut.block(down, across)
     target = Matrix(addresses[-1], *s.target).at(row, column)
     expression = s.fused.bind(addresses[:-1]).at(row, column)
+    inputs = list(expression.inputs)
+    for number, index in enumerate(s.crossed):
+        source, bits = inputs[index], np.dtype(f"u{inputs[index].dtype.itemsize}")
+        block = Matrix.dense(scratch + number * _BLOCK_BYTES, bits, s.cut.width * bits.itemsize)
+        transpose(f, source._replace(dtype=bits, row_stride=bits.itemsize), block, rows, columns)
+        inputs[index] = block._replace(dtype=source.dtype)
+    expression = expression._replace(inputs=tuple(inputs))
     if s.triangle:
         apply_to_triangle(f, expression, target, rows, columns, s.triangle, row - column)
     else:

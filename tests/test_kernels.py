@@ -19,6 +19,7 @@ from support import (
     product_graph,
     reference,
     run,
+    traced,
 )
 
 import stratagemm as sg
@@ -170,3 +171,13 @@ def test_complex_bits_survive_a_batch_being_folded_and_transposed(n, k, order):
     for _ in range(6000):
         sg.matmul(a, b, out=outs[1])
     assert outs[0].tobytes() == outs[1].tobytes()
+
+
+@pytest.mark.parametrize("shape", [(1, 1, 1, 2**17), (1, 3, 40, 8200), (3, 9, 9, 9001)])
+def test_a_long_sum_into_a_small_result_goes_in_parts(shape):
+    batch, m, n, k = shape
+    a, b = integers((batch, k, m), "float32").mT, integers((batch, k, n), "float32")
+    graph = traced(lambda a, b: sg.relu(a @ b + 1), a, b, names={k: "k"})
+    assert "y0.total" in [node.name for node in sg.explain(graph, k=k).nodes]
+    np.testing.assert_array_equal(sg.compile(graph)(a, b), np.maximum(reference(a, b) + 1, 0))
+    np.testing.assert_array_equal(sg.matmul(a, b), reference(a, b))

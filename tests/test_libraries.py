@@ -51,7 +51,7 @@ def test_sizes_and_strides_past_32_bits_never_reach_a_32_bit_library():
         import test_faults
         test_faults.test_offsets_past_two_to_the_31("batch_matmul.cblas", 1)
         graph = sg.Graph()
-        graph.output("c", graph.input("a", (1, "k")) @ graph.input("b", ("k", 1)))
+        graph.output("c", graph.input("a", (2, 1, "k")) @ graph.input("b", (2, "k", 1)))
         print(sg.compile(graph, "llvm -libs=cblas").explain(k=2**31))
     """
     assert re.search(

@@ -208,3 +208,33 @@ def test_a_named_bound_may_turn_out_negative_and_a_named_size_is_no_fraction():
     for mistake in (lambda: size * 0.5, lambda: 1 / size, lambda: size**-0.5, lambda: size > 3):
         with pytest.raises(sg.ShapeError, match="n"):
             mistake()
+
+
+@pytest.mark.parametrize("dtype", ["bool", "int8", "float16", "float32", "int64", "complex64", "complex128"])
+def test_transposed_operands_of_every_size_of_element(dtype):
+    for shape in ((2, 67, 131), (1, 16, 16), (33, 5, 18), (3, 700, 9)):
+        x = placed(integers(shape, dtype))
+        for view in (x.mT, x.transpose(2, 1, 0), x.transpose(1, 2, 0), x.mT[:, :, ::-1]):
+            other, mask = integers(view.shape, dtype, 1), (integers(view.shape[::-1], int) > 0).T
+            np.testing.assert_array_equal(sg.where(mask, view, other), np.where(mask, view, other))
+
+
+@pytest.mark.parametrize("kind", ["sum", "mean", "max", "prod"])
+def test_long_reductions_go_in_parts_with_the_same_bits_on_any_threads(kind):
+    for shape, axis in (((2, 2**17 + 5), 1), ((2**16,), None), ((2, 1100, 300), 1), ((2**17, 3), 0)):
+        x = 1 + normals(shape, "float32") / 1e4
+        graph = traced(lambda x: getattr(abs(x), kind)(axis), x)
+        assert "y0.parts" in [node.name for node in sg.explain(graph).nodes]
+        results = [sg.set_num_threads(threads) or sg.compile(graph)(x) for threads in (1, 3)]
+        assert results[0].tobytes() == results[1].tobytes()
+        assert_close(
+            results[0], np.asarray(getattr(x.astype(float), kind)(axis), "f4"), 3000 if kind == "prod" else 2
+        )
+
+
+def test_a_reduction_over_transposed_axes_makes_no_copy():
+    x = integers((6, 7, 8), "float32")
+    for order, axes in (((2, 0, 1), None), ((0, 2, 1), (1, 2)), ((1, 0, 2), (0, 1))):
+        graph = traced(lambda x: x.transpose(order).sum(axes), x)
+        assert steps(graph) == [("reduce",)]
+        np.testing.assert_array_equal(sg.compile(graph)(x), x.transpose(order).sum(axes))

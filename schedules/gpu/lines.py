@@ -37,7 +37,7 @@ def launch(problem: Lines, multiprocessors: int) -> Grid:
     alone = problem.kind == "cumsum" or length <= SHORT or (lines >= _MANY and not problem.along)
     team = 1 if alone else WARP if length <= LONG else THREADS
     before, after = Fused.of(problem.before, operands[:inputs]), Fused.of(problem.after, operands[inputs:-1])
-    op, target = Pass(problem.kind, problem.setting, True, late(length)), Layout.by_kind(operands[-1], False)
+    op, target = Pass.of(problem, True, False), Layout.by_kind(operands[-1], False)
     schedule, arguments = separate(Schedule(op, team, late(lines), late_axes(axes), before, after, target))
     order = tuple(range(len(operands)))
     return Grid(Passes(schedule, len(order)), order, arguments, blocks_for(lines * team, multiprocessors))

@@ -121,7 +121,7 @@ def _rejects(product: Product) -> str | None:
             return "its int8 product needs sizes, strides and addresses that are multiples of 4"
     if any(min(axis.strides) < 0 for axis in p.axes):
         return "a batch goes backwards through memory"
-    rounds = c == a in HALVES and p.epilogue and [step.op for step in p.epilogue.steps] == ["cast"]
+    rounds = c == a in HALVES and p.epilogue and p.epilogue.ops == ["cast"]
     return "it has no such epilogue" if p.epilogue and not rounds else None
 
 

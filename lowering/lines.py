@@ -1,0 +1,111 @@
+"""The jobs for an op along an axis: one kernel, a library between formulas, or a reduction in parts."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from ..codegen.formulas import Formula
+from ..graph.value import Value
+from ..schedules.problem import Axis, Lines, count
+from .fusion import Region
+from .tensors import UNIT, Dimension, Loops, Tensor, in_arena, innermost
+
+if TYPE_CHECKING:
+    from .jobs import JobList
+
+_PART_ELEMENTS = 2**15  # that are worth a task
+_ENOUGH_LINES = 64  # for any threads
+_FAR_BYTES, _NEAR_ROWS = 2**20, 64
+
+
+class LineJobs:
+    def __init__(self, jobs: "JobList", name: str, region: Region, node: Value) -> None:
+        self.jobs, self.name, self.region, self.node = jobs, name, region, node
+        self.axis, self.plain = node.attributes["axis"], Formula((node.dtype,))
+        settings = node.attributes
+        self.kind, self.setting = (
+            settings.get("kind", node.op),
+            settings.get("blanks", settings.get("eps", "")),
+        )
+
+    def add(self, inputs: list[Tensor], extras: list[Tensor], result: Tensor) -> None:
+        region, node, axis = self.region, self.node, self.axis
+        assert region.before
+        assert region.after
+        before, after, like = region.before.formula, region.after.formula, list(result.dimensions)
+        # A reduction's result has lost the length, which one of the inputs still has.
+        lengths = [x.dimensions[axis - node.ndim] for x in inputs if x.rank >= node.ndim - axis]
+        like[axis] = next((length for length in lengths if not length.trivial), UNIT)
+        inputs, extras = ([x.stretched(like) for x in tensors] for tensors in (inputs, extras))
+        problem = self._problem(self.kind, before, after, [*inputs, *extras], result, axis)
+        fused = [member.op for member in region.members if member is not node]
+        if not self.jobs.choose(self.name, node.op, problem, region).winner.generated:
+            self._by_library(before, after, inputs, extras, result)
+        elif node.op == "reduce" and (size := _part_size(problem, inputs[0].dimensions[axis].stride)):
+            self._in_parts(problem, inputs, result, size, fused)
+        else:
+            self.jobs.append(
+                self.name, node.op, problem, [*inputs, *extras, result], result, node, region, fused
+            )
+
+    def _problem(
+        self, kind: str, before: Formula, after: Formula, sources: Sequence[Tensor], result: Tensor, axis: int
+    ) -> Lines:
+        like, inputs = sources[0].dimensions, len(before.inputs)
+        tensors = [*sources, result.stretched(like)]
+        reduces = self.node.op == "reduce"
+        guide = max(range(inputs), key=lambda i: sum(map(bool, tensors[i].strides))) if reduces else -1
+        line = Axis(like[axis].size, tuple(tensor.strides[axis] for tensor in tensors))
+        others, outer = innermost(tensors, without=axis, guide=guide)
+        alone = all(dimension.trivial for position, dimension in enumerate(like) if position != axis)
+        along = alone or (abs(line.strides[guide]) <= abs(others.strides[guide]) and not like[axis].trivial)
+        stack = Loops.of(tensors, *((others, line) if along else (line, others)), outer)
+        sizes = line.extent, like[axis].size_fixed, others.extent
+        return Lines(kind, self.setting, before, after, along, *sizes, stack.operands, stack.axes)
+
+    def _in_parts(
+        self, whole: Lines, inputs: list[Tensor], result: Tensor, size: int, fused: list[str]
+    ) -> None:
+        """Each part of a mean is over the whole length, so that they add up."""
+        node, axis, (parts, rest) = self.node, self.axis, divmod(whole.length, size)
+        like = list(result.dimensions)
+        like[axis] = Dimension(parts + bool(rest), 0, size_fixed=False)
+        partial = in_arena(node.dtype, like)
+        for first, number, length in ((0, parts, size), (parts, 1, rest))[: 1 + bool(rest)]:
+            sources = [x.cut(axis, first * size, number, length) for x in inputs]
+            target = partial.cut(axis, first, number, 1)
+            target = target.having((*target.dimensions[: axis + 1], UNIT, *target.dimensions[axis + 2 :]))
+            problem = self._problem(self.kind, whole.before, self.plain, sources, target, axis + 1)
+            problem = replace(problem, terms=whole.length)
+            self.jobs.append(
+                f"{self.name}.parts", node.op, problem, [*sources, target], target, node, fused=fused
+            )
+        kind = "sum" if self.kind == "mean" else self.kind
+        problem = self._problem(kind, self.plain, self.plain, [partial], result, axis)
+        self.jobs.append(self.name, node.op, problem, [partial, result], result, node, self.region)
+
+    def _by_library(
+        self, before: Formula, after: Formula, inputs: list[Tensor], extras: list[Tensor], result: Tensor
+    ) -> None:
+        """It takes C-ordered tensors and no formulas."""
+        name, node, source, target = self.name, self.node, inputs[0], result
+        if before != self.plain or source.strides != in_arena(node.dtype, result.dimensions).strides:
+            source = in_arena(node.dtype, result.dimensions)
+            self.jobs.pointwise(f"{name}.prologue", before, inputs, source, node)
+        if after != self.plain or result.strides != source.strides:
+            target = in_arena(node.dtype, result.dimensions)
+        problem = self._problem(self.kind, self.plain, self.plain, [source], target, self.axis)
+        self.jobs.append(name, node.op, problem, [source, target], target, node, self.region)
+        if target is not result:
+            self.jobs.pointwise(f"{name}.epilogue", after, [target, *extras], result, self.region.root)
+
+
+def _part_size(problem: Lines, stride: int) -> int:
+    """0 for one part. It depends on the shape alone, as the order of a sum must."""
+    lines, length = problem.lines * count(problem.axes), problem.length
+    if problem.along:
+        size = max(_PART_ELEMENTS, 2 ** math.ceil(math.log2(max(length, 1) / 256))) * (lines < _ENOUGH_LINES)
+    else:  # a pass down a tall matrix would fetch a little from each of many pages
+        size = max(_NEAR_ROWS, _PART_ELEMENTS // max(problem.lines, 1)) * (abs(stride) * length > _FAR_BYTES)
+    return size if lines and length >= 2 * size else 0
