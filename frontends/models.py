@@ -1,5 +1,6 @@
 """Runs a model on arrays from files, for the command line."""
 
+import contextlib
 import os
 import time
 import urllib.parse
@@ -17,6 +18,7 @@ from ..core.sizes import show
 from ..graph.ir import display
 from ..lowering import saving
 from ..lowering.module import DEFAULT_BUDGET, Module, compile, load
+from ..lowering.saving.container import replacing
 from .onnx import from_onnx
 
 
@@ -52,6 +54,8 @@ def run(
         for size, actual in zip(module.inputs[name][0], array.shape, strict=False)
         if isinstance(size, str)
     }
+    for name in (name for name in seen.keys() & sizes.keys() if seen[name] != sizes[name]):
+        raise ArgumentError(f"--size gives {name}={sizes[name]}, but the inputs have {seen[name]}")
     known: dict[Any, int] = {**names, **seen, **sizes}
     inputs = [
         given[name]
@@ -100,12 +104,19 @@ def _read(text: str) -> dict[str, Array]:
 
 def _save(path: Path, results: Mapping[str, Array]) -> None:
     """`np.savez` takes names as keywords, so it would trip over an output named "file"."""
-    try:
-        with zipfile.ZipFile(path, "w") as archive:
-            for name, array in results.items():
-                with archive.open(
-                    f"{urllib.parse.quote(name, safe=' :')}.npy", "w", force_zip64=True
-                ) as file:
-                    np.save(file, array)
-    except OSError as error:
-        raise ArgumentError(f"cannot write {path}: {error.strerror}") from None
+    with replacing(path) as whole, zipfile.ZipFile(whole, "w") as archive:
+        for name, array in results.items():
+            with archive.open(f"{urllib.parse.quote(name, safe=' :')}.npy", "w", force_zip64=True) as file:
+                np.save(file, array)
+
+
+def refuse_to_replace(path: Path | None, option: str, kind: bytes) -> None:
+    """An output may replace only a file of its own kind, so that a slip of the Tab key loses no model."""
+    with contextlib.suppress(OSError):
+        if path and path.is_file() and path.stat().st_size:
+            with path.open("rb") as file:
+                own = file.read(len(kind)).lower() == kind.lower()
+            if not own:
+                raise ArgumentError(
+                    f"{option} would replace {path}, which is another kind of file. Remove it first"
+                )

@@ -9,7 +9,7 @@ from typing import Any
 from ..core.dtypes import COMPUTED, FLOAT32, FLOAT64, INT64, widened
 from ..core.errors import ShapeError
 from ..core.sizes import Shape
-from ..core.symbols import Size, Symbol, least
+from ..core.symbols import Size, Symbol
 from . import attention, blas, layout, pointwise, products
 from .ir import Graph
 from .value import VIEWS, Value
@@ -143,12 +143,9 @@ class Rules:
         return x.shape
 
     def _slice(self, x: Value, starts: Shape, steps: tuple[int, ...]) -> Shape:
-        for size, start, step, length in zip(x.shape, starts, steps, self.node.shape, strict=True):
-            self.holds(type(step) is int and 0 < abs(step) < 2**63)
-            any_at_all = least(length, 1)
-            for index in (start, start + step * (length - 1)):
-                self.at_least(any_at_all * index, 0)
-                self.at_least(any_at_all * (size - 1 - index), 0)
+        """The planner holds each slice to its bounds."""
+        self.holds(x.ndim == self.node.ndim == len(starts) == len(steps))
+        self.holds(all(type(step) is int and step for step in steps))
         return self.node.shape
 
     def _diagonal(self, x: Value, first: int, second: int) -> Shape:

@@ -80,6 +80,8 @@ class Graph:
 
     def range(self, start: Size, stop: Size, step: int) -> Value:
         """Adds Python's `range` as a vector of int64."""
+        start, stop = (size if isinstance(size, Symbol) else int(size) for size in (start, stop))
+        step = int(step)
         length = greatest(-quotient(start - stop, step), 0) if step != 1 else greatest(stop - start, 0)
         return self.add("range", (), as_shape([length], "range"), np.dtype(np.int64), start=start, step=step)
 

@@ -120,7 +120,9 @@ def _compute(node: Value, operands: list[Array], shape: tuple[int, ...], sizes: 
             return _cast(x, node.dtype)
         case "batch_matmul" | "grouped_matmul":
             a, b = (y.astype(np.promote_types(y.dtype, node.dtype)) for y in operands)
-            return (a.mT if settings.get("transpose_a") else a) @ (b.mT if settings.get("transpose_b") else b)
+            return _matmul(
+                a.mT if settings.get("transpose_a") else a, b.mT if settings.get("transpose_b") else b
+            )
         case "segment_matmul":
             return _segments(node, *operands)
         case op if op in blas.OPS:
@@ -137,6 +139,15 @@ def _compute(node: Value, operands: list[Array], shape: tuple[int, ...], sizes: 
         case "attention":
             return _attention(node.dtype, *operands, **settings)
     return (POINTWISE.get(node.op) or getattr(np, node.op))(*operands)
+
+
+def _matmul(a: Array, b: Array) -> Any:
+    """NumPy has no fast product of integers, so small ones go through floats, which hold them exactly."""
+    if a.dtype.kind == b.dtype.kind == "i":
+        x, y = a.astype(float), b.astype(float)
+        if abs(x).max(initial=0) * abs(y).max(initial=0) * a.shape[-1] < 2**53:
+            return (x @ y).astype(np.int64)
+    return a @ b
 
 
 def _cast(x: Array, dtype: DType) -> Any:

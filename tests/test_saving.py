@@ -264,3 +264,32 @@ def test_a_forged_shape_never_reaches_a_kernel(op, change):
 
     with pytest.raises(sg.Error, match=r"breaks its op's rules|must be equal"):
         sg.lowering.module._unpickle(rewritten((SAVED / "version1.sgm").read_bytes(), forge))(X, IDS)
+
+
+def test_slices_of_slices_of_a_named_axis_load():
+    graph = sg.Graph()
+    x = graph.input("x", ("sequence_length", 16))
+    graph.output("y", x[-100:][-100:][-100:][-100:])
+    np.testing.assert_array_equal(pickle.loads(pickle.dumps(sg.compile(graph)))(X), X)
+
+
+def test_the_command_line_replaces_only_files_of_the_kind_that_it_writes(path):
+    sg.compile(traced(sg.matmul, X.T, X)).save(path)
+    (weights := path.with_name("model.onnx.data")).write_bytes(b"precious")
+    before = path.read_bytes()
+    for *arguments, victim in (
+        ("run", "--output", path),
+        ("explain", "--html", path),
+        ("compile", "-o", weights),
+    ):
+        done = command(arguments[0], str(path), arguments[1], str(victim))
+        assert (done.returncode, "another kind of file" in done.stderr) == (1, True)
+    assert (path.read_bytes(), weights.read_bytes()) == (before, b"precious")
+    for arguments in (
+        ("run", "--output", "y.npz"),
+        ("run", "--html", "y.html"),
+        ("compile", "-o", path.name),
+    ) * 2:
+        assert not command(
+            arguments[0], str(path), arguments[1], str(path.with_name(arguments[2]))
+        ).returncode

@@ -71,6 +71,17 @@ def test_the_fastest_wins_whatever_its_priority_and_a_wrong_one_never_does():
     assert " ms " in str(module.explain())
 
 
+@pytest.mark.parametrize(
+    "after", [lambda y: y > 0, lambda y: sg.floor(y * 100), lambda y: (1 / y).astype("f8")]
+)
+def test_an_epilogue_that_jumps_neither_hides_a_wrong_row_nor_condemns_a_right_one(after):
+    x, w = normals((64, 160), "float32"), normals((160, 160), "float32")
+    with sg.register("batch_matmul.wrong", lambda a, b, out: out.fill(0)):
+        rows = verdicts(sg.compile(traced(lambda x: after(x @ w), x), "llvm -libs=cblas", tune=True))
+    assert [name for name, row in rows.items() if "wrong result" in row.reason] == ["batch_matmul.wrong"]
+    assert rows["batch_matmul.cblas"].seconds
+
+
 def test_a_forced_choice_outranks_tuning(measured):
     with sg.register("batch_matmul.slow", slow):
         module = sg.compile(traced(square, A), tune=True, force={"matmul": "batch_matmul.slow"})
@@ -208,7 +219,7 @@ def test_a_mixture_that_is_slower_as_a_whole_gives_way(monkeypatch):
         race,
         "measure",
         lambda trial, _: {
-            x.name: Measurement(1 if x.generated != ("y0" in trial.names) else 2) for x in trial.rows
+            x.name: Measurement(1e-6 if x.generated != ("y0" in trial.names) else 2e-6) for x in trial.rows
         },
     )
     times = iter([2, 3, 3])  # ours, the mixture and cblas

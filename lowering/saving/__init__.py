@@ -4,7 +4,7 @@ import json
 import os
 from typing import Any, BinaryIO
 
-from ...core.errors import ArgumentError, Error, FileError
+from ...core.errors import ArgumentError, Error, FileError, SelectionError
 from ...core.target import Target, TargetLike
 from ...strategy.measurements import Measurement, Tuned
 from ..planner import Planner
@@ -55,7 +55,12 @@ def read(data: Any, name: str, target: TargetLike | None) -> Planner:
         raise FileError(f"{name} is not a valid module: {type(error).__name__}: {error!s:.300}") from None
     used = chosen or _for_this_machine(saved)
     same = (used.kind, used.libs) == (saved.kind, saved.libs)
-    planner = Planner(graph, used, force if same else None)
+    try:
+        planner = Planner(graph, used, force if same else None)
+    except SelectionError as error:
+        raise SelectionError(
+            f"{name}: {error}. A row of your own must be registered before the load"
+        ) from None
     if used.cpu.name == tuned_on and same:
         planner.tunings = tunings
     elif tunings:

@@ -108,7 +108,7 @@ def mapped(path: Any) -> Any:
 
 def starts_like_one(path: Any) -> bool:
     with contextlib.suppress(OSError), open(path, "rb") as file:
-        return file.read(4) == MAGIC[:4]
+        return file.read(1) == MAGIC[:1]
     return False
 
 

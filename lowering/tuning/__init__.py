@@ -13,6 +13,7 @@ from ...graph.ir import display
 from ...runtime import cache
 from ...strategy import table
 from ...strategy.measurements import Measurement, Record, Tuned
+from ...strategy.row import InPython
 from .. import device_linker, linker
 from ..planner import Known, Planner, Situation
 from . import race, runoff, trials
@@ -33,22 +34,38 @@ def tune(planner: Planner, wanted: bool | Sizes | Sequence[Sizes], budget: float
         except ShapeError:
             if wanted is not True:
                 raise
-    machine, skipped = _machine(planner.target), 0
+    machine, late, unchecked = _machine(planner.target), 0, 0
+    # A user's function may change from run to run under the same name.
+    lasting = not any(isinstance(row.runs, InPython) for row in planner.rows["batch_matmul"])
+
+    def remembered(description: str, find: Callable[[], Any]) -> Any:
+        """Each result is on disk as soon as it is found, so an interruption loses only the one in hand."""
+        key = cache.key(f"tuning|{machine}|{description}")
+        if lasting and (text := cache.read(key)) is not None:
+            return json.loads(text)
+        if (found := find()) is not None and lasting:
+            cache.write(key, json.dumps(found).encode())
+        return found
+
     with _progress(sum(len(found) for _, found in work)) as report:
         for sizes, found in work:
             records: dict[str, Record] = {}
             for trial in found:
                 report(trial.names[0])
-                record = _remembered(f"{machine}|{trial.description}", lambda: race.measure(trial, deadline))
-                skipped += record is None
+                record = remembered(trial.description, lambda: race.measure(trial, deadline))
+                late, unchecked = late + (record is None), unchecked + (record == {})
                 measured = {row: Measurement(*each) for row, each in (record or {}).items()}
                 records |= dict.fromkeys(trial.names if measured else (), measured)
             tuned = Tuned(sizes, records)
-            key = f"{machine}|{sizes}|{[(trial.description, trial.names) for trial in found]}|{records}"
-            choice = _remembered(key, lambda: runoff.best(planner, tuned, deadline))
-            planner.tunings.append(runoff.preferring(tuned, choice or runoff.USUAL))
-    if skipped:
-        planner.notes.append(f"{skipped} problems did not fit in the budget. Tuning again goes on from here.")
+            key = f"{sizes}|{[(trial.description, trial.names) for trial in found]}|{records}"
+            choice = remembered(key, lambda: runoff.best(planner, tuned, deadline))
+            planner.tunings.append(runoff.preferring(tuned, choice))
+            late += choice is None
+    notes = {
+        "did not fit in the budget. Tuning again goes on from here": late,
+        "kept their priorities, as no result could be checked against the reference": unchecked,
+    }
+    planner.notes += [f"{count} problems {text}." for text, count in notes.items() if count]
 
 
 def _size_sets(planner: Planner, wanted: Any) -> list[dict[str, int]]:
@@ -74,16 +91,6 @@ def _machine(target: Target) -> str:
     gpu = device_linker.find(target, 0).name if target.cpu.is_gpu else None
     libraries = [table.LIBRARIES[name].open().title for name in target.libs]
     return repr((target.cpu, gpu, target.opt_level, linker.thread_count(target), libraries))
-
-
-def _remembered(description: str, find: Callable[[], Any]) -> Any:
-    """Each result is on disk as soon as it is found, so an interruption loses only the one in hand."""
-    key = cache.key(f"tuning|{description}")
-    if (text := cache.read(key)) is not None:
-        return json.loads(text)
-    if (found := find()) is not None:
-        cache.write(key, json.dumps(found).encode())
-    return found
 
 
 @contextlib.contextmanager

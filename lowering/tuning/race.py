@@ -4,14 +4,12 @@ import functools
 import statistics
 import time
 from collections.abc import Callable, Sequence
-from typing import Any
 
-import ml_dtypes
 import numpy as np
 from threadpoolctl import threadpool_limits
 
 from ...core import timing
-from ...core.dtypes import SHORT_FLOATS, Array, widened
+from ...core.dtypes import Array
 from ...core.errors import SelectionError
 from ...graph import reference
 from ...runtime.cuda import arrays as device_arrays
@@ -82,27 +80,46 @@ def measure(trial: Trial, deadline: float) -> dict[str, Measurement] | None:
 class Race:
     def __init__(self, trial: Trial) -> None:
         self._trial, (self._inputs, self._outputs) = trial, trial.arrays()
-        with threadpool_limits(1, "blas"):  # its threads would still be spinning when the timing starts
-            self._expected = reference.run(trial.graph, *self._inputs)
-        self._rounds = any(widened(node.dtype).kind == "f" for node in trial.graph.nodes)
         self._seen: list[object] = []
+        self._bare = None if (checkable := trial.checkable()) is trial else Race(checkable)
+
+    @property
+    def _judge(self) -> "Race":
+        return self._bare or self
+
+    @functools.cached_property
+    def _expected(self) -> list[Array]:
+        with threadpool_limits(1, "blas"):  # its threads would still be spinning when the timing starts
+            return reference.run(self._trial.graph, *self._inputs)
 
     def checked(self, row: Row) -> Callable[[], object] | Measurement:
         """A call of the row, or why it is out of the race."""
-        planner = Planner(self._trial.graph, self._trial.target, {row.op: row.name})
-        planner.forced[row.op], entry = row, GraphDispatcher(planner).entry()
         try:
-            if self._repeats(planner, row):
+            if self._repeats(self._planner(row), row):
                 return Measurement(None, objection="it is the same as another")
-            for output in self._outputs:
-                output[...] = 111
-            entry(*self._inputs, out=self._outputs)
+            if not self._judge._is_right(row):
+                return _WRONG
+            if self._judge is not self:
+                self._run(row)
+            inputs, outputs = map(self._resident, (self._inputs, self._outputs))
         except SelectionError as error:
             return Measurement(None, objection=f"it could not be timed: {error}")
-        if not all(map(self._agrees, self._outputs, self._expected)):
-            return _WRONG
-        inputs, outputs = map(self._resident, (self._inputs, self._outputs))
-        return functools.partial(entry, *inputs, out=tuple(outputs) if outputs[1:] else outputs[0])
+        return functools.partial(self._entry, *inputs, out=tuple(outputs) if outputs[1:] else outputs[0])
+
+    def _planner(self, row: Row) -> Planner:
+        planner = Planner(self._trial.graph, self._trial.target, {row.op: row.name})
+        planner.forced[row.op] = row
+        return planner
+
+    def _run(self, row: Row) -> None:
+        for output in self._outputs:
+            output[...] = 111
+        self._entry = GraphDispatcher(self._planner(row)).entry()
+        self._entry(*self._inputs, out=self._outputs)
+
+    def _is_right(self, row: Row) -> bool:
+        self._run(row)
+        return all(map(self._agrees, self._outputs, self._expected))
 
     def _repeats(self, planner: Planner, row: Row) -> bool:
         """Many variations change nothing."""
@@ -122,11 +139,10 @@ class Race:
             return [device_arrays.copied(device, array) for array in given]
 
     def _agrees(self, result: Array, expected: Array) -> bool:
-        dtype: Any = expected.dtype
-        if widened(dtype).kind in "biu":
-            return bool(abs(result.astype(np.int64) - expected.astype(np.int64)).max() <= self._rounds)
-        result, expected = (x.astype(widened(dtype), copy=False) for x in (result, expected))
-        share = float(ml_dtypes.finfo(dtype).eps) * (4 if dtype in SHORT_FLOATS else 1000)  # type: ignore[no-untyped-call]
+        dtype = expected.dtype
+        if dtype.kind not in "fc":
+            return np.array_equal(result, expected)
+        share = float(np.finfo(expected.dtype).eps) * 1000
         with np.errstate(all="ignore"):
             if abs(result - expected).max() <= share * abs(expected).max() < np.inf:
                 return True

@@ -17,16 +17,23 @@ from ..planner import Known, Planner, Situation
 from . import race
 
 WINNERS, USUAL = "the winners", "the usual generated kernels"  # the other choices are providers
-_MARGIN = 1.02
+_MARGIN, _CALLS = 1.02, 5
 
 
-def preferring(tuned: Tuned, choice: str) -> Tuned:
+def preferring(tuned: Tuned, found: str | None) -> Tuned:
+    """With no finding, the usual kernels are the safe choice."""
+    choice = found or USUAL
+    objection = (
+        f"the whole graph is faster with {found}"
+        if found
+        else "there was no time to try it in the whole graph"
+    )
+
     def changed(record: Record) -> Record:
         timed = [row for row, measurement in record.items() if measurement.seconds]  # ours first, by priority
         kept = timed[:1] if choice == USUAL else [row for row in timed if row.split(".")[1] == choice]
         if choice == WINNERS or not kept:
             return record
-        objection = f"the whole graph is faster with {choice}"
         others = {row: record[row]._replace(objection=objection) for row in timed if row not in kept}
         plain = {row: record[row]._replace(variation="") for row in kept if choice == USUAL}
         return {**record, **others, **plain}
@@ -57,6 +64,9 @@ def _best(planner: Planner, tuned: Tuned, deadline: float) -> str | None:
         choices.setdefault(rows, (choice, all(row.generated for row in rows)))
     if len(choices) < 2 or len({job.name.removesuffix(".epilogue") for job in jobs}) < 2:
         return WINNERS
+    slowest = sum(max(x.seconds or 0 for x in record.values()) for record in tuned.records.values())
+    if time.monotonic() + slowest * _CALLS * len(choices) > deadline:
+        return None
     inputs = [
         arrays.made_up(name, resolve(x.shape, tuned.sizes), x.dtype) for name, x in planner.inputs.items()
     ]

@@ -15,31 +15,45 @@ from ...strategy.row import Row
 from ..costs import flops
 from ..fusion import Region
 from ..planner import Plan, Planner
-from ..tensors import Tensor
+from ..tensors import Tensor, in_arena
 
+_SMOOTH = {"add", "subtract", "multiply", "maximum", "minimum", "relu", "gelu", "gelu_tanh", "silu"}
 _MOST_DRAWN = 2**20 + 7  # numbers, which then repeat
 
 
 class Trial:
     """Of one region, or of all that run as a group. `names` are the nodes that it stands for."""
 
-    def __init__(self, planner: Planner, plan: Plan, regions: Sequence[Region], rows: Sequence[Row]) -> None:
+    def __init__(
+        self, planner: Planner, plan: Plan, regions: Sequence[Region], rows: Sequence[Row], bare: bool = False
+    ) -> None:
+        """If `bare`, each region ends at its anchor."""
         self.target, self.rows, self.names = planner.target, rows, [*map(planner.name_of, regions)]
         self._planner, self._plan, self.graph = planner, plan, Graph()
         self._inputs: dict[Value, Tensor] = {}
-        self._outputs = [plan.tensors[region.root] for region in regions]
+        self._regions, self._outputs = () if bare else regions, list[Tensor]()
         for number, region in enumerate(regions):
+            last, result = region.anchor if bare else region.root, plan.tensors[region.root]
+            assert last is not None
+            self._outputs.append(in_arena(last.dtype, result.dimensions) if bare else result)
             copies: dict[Value, Value] = {}
-            for node in region.members:
+            for node in region.members[: [*map(id, region.members)].index(id(last)) + 1]:
                 if node.op == "syrk_batch":  # a library takes the second operand to be this
                     first = copies[node.operands[0]] = self._operand(node.operands[0])
                     copies[node.operands[1]] = first.mT
                 copies |= {x: self._operand(x) for x in node.operands if x not in copies}
                 copies[node] = self._copy(node, copies)
-            self.graph.output(f"y{number}", copies[region.root])
+            self.graph.output(f"y{number}", copies[last])
         strides = [tensor.strides for tensor in (*self._inputs.values(), *self._outputs)]
         self.description = f"{self.graph}|{strides}|{[row.name for row in rows]}"
         self.flops = sum(flops(job) for job in plan.nodes() if job.name in self.names)
+
+    def checkable(self) -> "Trial":
+        """Itself, unless an epilogue could turn a difference in the last bit into a large one."""
+        ops = {op for region in self._regions if region.after for op in region.after.formula.ops}
+        if ops <= _SMOOTH:
+            return self
+        return Trial(self._planner, self._plan, self._regions, self.rows, bare=True)
 
     def _copy(self, node: Value, copies: Mapping[Value, Value]) -> Value:
         shape, operands = resolve(node.shape, self._plan.sizes), tuple(copies[x] for x in node.operands)
