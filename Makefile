@@ -2,13 +2,22 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-exports test-gpu lint bench bench-gpu
+.PHONY: demo test test-soak test-emulated test-exports test-gpu lint bench bench-gpu
 
 demo: $(VENV)/has-base
 	$(BIN)/python examples/demo.py
 
 test: lint
 	$(BIN)/pytest --numprocesses auto --maxprocesses 4
+
+test-soak: $(VENV)/has-test
+	SOAK_SECONDS=600 $(BIN)/pytest tests/test_soak.py -s
+
+# Needs qemu-user, and takes hours. EMULATED_TESTS may name fewer.
+EMULATED_TESTS ?= $(patsubst %,tests/test_%.py,kernels maths faults narrow attention)
+test-emulated: $(VENV)/has-test
+	PYTHON=$(BIN)/python EMULATED=$(VENV)/emulated sh tests/emulated.sh aarch64 neoverse-n1 $(EMULATED_TESTS) -k "not real_libraries"
+	PYTHON=$(BIN)/python EMULATED=$(VENV)/emulated sh tests/emulated.sh x86_64 Nehalem $(EMULATED_TESTS) -k "not real_libraries"
 
 test-exports: $(VENV)/has-exporters
 	TEST_EXPORTS=1 $(BIN)/pytest tests/test_exports.py

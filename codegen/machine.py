@@ -2,7 +2,9 @@
 
 import contextlib
 import functools
+import mmap
 import os
+import signal
 import threading
 import weakref
 from collections.abc import Iterator
@@ -12,7 +14,7 @@ from typing import Any
 import llvmlite.binding as llvm
 
 from ..core.cpus import CPU, GENERIC
-from ..core.errors import UnavailableError
+from ..core.errors import OutOfMemoryError, UnavailableError
 from ..core.gpus import REMEDY
 from .maths import LIBDEVICE_PREFIX
 
@@ -26,6 +28,33 @@ _TUNING = {"x86_64": ["-idivq-to-divl"], "aarch64": [], "nvptx64": []}
 # A fork waits for this lock, so that no child inherits LLVM in the middle of a job.
 lock = threading.RLock()
 os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
+
+
+@contextlib.contextmanager
+def _ctrl_c_deferred() -> Iterator[None]:
+    """Interrupted between two of its lines, llvmlite keeps its own lock or frees an object twice."""
+    handler, deferred = signal.getsignal(signal.SIGINT), []
+    try:
+        if callable(handler):
+            signal.signal(signal.SIGINT, lambda *arguments: deferred.append(arguments))
+    except ValueError:  # only the main thread runs handlers
+        handler = None
+    try:
+        yield
+    finally:
+        if callable(handler):
+            signal.signal(signal.SIGINT, handler)
+            if deferred:
+                handler(*deferred[0])
+
+
+def _check_room(input_bytes: int) -> None:
+    """LLVM aborts the process when an allocation fails, so this first asks for more than it will need."""
+    size = 16 * 2**20 + 128 * input_bytes
+    try:
+        mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE).close()
+    except OSError as error:
+        raise OutOfMemoryError(f"cannot allocate {size / 2**20:,.0f} MiB for the compiler") from error
 
 
 def object_code(ir: str, cpu: CPU, opt_level: int) -> bytes:
@@ -45,7 +74,8 @@ class LoadedCode:
     """Object bytes made executable. The code is freed with this object."""
 
     def __init__(self, code: bytes, cpu: CPU) -> None:
-        with lock:
+        with lock, _ctrl_c_deferred():
+            _check_room(len(code))
             context = llvm.create_context()
             empty = llvm.parse_assembly("", context)
             self._engine = llvm.create_mcjit_compiler(empty, _target_machine(cpu, 0), use_lmm=True)
@@ -55,7 +85,7 @@ class LoadedCode:
             self._engine.finalize_object()
 
     def address(self, name: str) -> int:
-        with lock:
+        with lock, _ctrl_c_deferred():
             return int(self._engine.get_global_value_address(name))
 
 
@@ -65,20 +95,23 @@ _unused: list[tuple[Any, Any]] = []
 def _unload(engine: Any, context: Any) -> None:
     """The collector calls this wherever it happens to run, so waiting for the lock could deadlock."""
     _unused.append((engine, context))
-    if lock.acquire(blocking=False):
-        try:
-            while _unused:
-                for resource in _unused.pop():
-                    resource.close()
-        finally:
-            lock.release()
+    with _ctrl_c_deferred():
+        if lock.acquire(blocking=False):
+            try:
+                while _unused:
+                    for resource in _unused.pop():
+                        resource.close()
+            finally:
+                lock.release()
 
 
 @contextlib.contextmanager
 def _optimised(ir: str, cpu: CPU, opt_level: int) -> Iterator[tuple[Any, Any]]:
+    _check_room(len(ir))
     # LLVM never frees a context's types and constants, so each job has a context of its own.
     with (
         lock,
+        _ctrl_c_deferred(),
         llvm.create_context() as context,
         llvm.parse_assembly(ir, context) as module,
         _target_machine(cpu, opt_level) as machine,

@@ -4,7 +4,7 @@ import functools
 import json
 import re
 import shlex
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -57,13 +57,15 @@ class Target:
             if libs.count(library) > 1:
                 raise TargetError(f"-libs names {library} twice")
         opt_level = _number(options, "opt-level", 0, 3)
+        text = " ".join([kind, *(f"-{key}={shlex.quote(value)}" for key, value in options.items())])
+        _check_length(text)  # a saved module is loaded with this text
         return Target(
             kind=kind,
             libs=libs,
             cpu=gpus.named(options.get("arch")) if kind == "cuda" else _cpu(options),
             num_cores=_number(options, "num-cores", 1, MAX_THREADS),
             opt_level=2 if opt_level is None else opt_level,
-            text=" ".join([kind, *(f"-{key}={shlex.quote(value)}" for key, value in options.items())]),
+            text=text,
         )
 
 
@@ -74,19 +76,20 @@ TargetLike: TypeAlias = Target | str | Mapping[str, Any]
 def _read(description: object) -> tuple[str, dict[str, str]]:
     """The kind and the options of any form, each option known and given once."""
     if isinstance(description, str):
-        if len(description) > MAX_LENGTH:
-            raise TargetError(f"the target is longer than the limit of {MAX_LENGTH} characters")
+        _check_length(description)
         pairs = list(_from_json(description) if "{" in description.lstrip()[:1] else _from_words(description))
     elif isinstance(description, Mapping):
         pairs = list(description.items())
     else:
-        raise TargetError(f"a target is a string such as 'llvm -libs=mkl' or a dict, got {description!r}")
+        raise TargetError(
+            f"a target is a string such as 'llvm -libs=mkl' or a dict, got {_text(description, repr)}"
+        )
     options: dict[str, str] = {}
     for key, value in pairs:
-        name = str(key).lower().replace("_", "-")
+        name = _text(key).lower().replace("_", "-")
         if name in options:
             raise TargetError(f"the target gives -{name} twice. Join lists with commas: -libs=mkl,cblas")
-        text = ",".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
+        text = ",".join(map(_text, value)) if isinstance(value, list | tuple) else _text(value)
         options[name] = text if name in _LABELS else text.strip().lower()
     kind = options.pop("kind", "")
     if kind not in OPTIONS:
@@ -95,6 +98,18 @@ def _read(description: object) -> tuple[str, dict[str, str]]:
         if name not in OPTIONS[kind]:
             raise TargetError(unknown(f"{kind} option", f"-{name}", (f"-{key}" for key in OPTIONS[kind])))
     return kind, options
+
+
+def _check_length(text: str) -> None:
+    if len(text) > MAX_LENGTH:
+        raise TargetError(f"the target is longer than the limit of {MAX_LENGTH} characters")
+
+
+def _text(thing: object, form: Callable[[object], str] = str) -> str:
+    try:
+        return form(thing)
+    except (ValueError, RecursionError):
+        raise TargetError(f"the target holds a {type(thing).__name__} that is too large to read") from None
 
 
 def _from_json(text: str) -> list[tuple[str, Any]]:

@@ -55,6 +55,7 @@ class Jitted:
         self._traces = Traces(function, Target.parse(target), tune, {})
         self._instances: dict[int, Modules] = {}
         self._entry: Callable[..., Any] | None = None
+        self._as_epilogue: Callable[..., Any] | None = None  # where grouped products keep their traces
 
     def __call__(self, /, *positional: Any, **named: Any) -> Any:
         if self._entry is None:  # not before it is needed, since it loads the runtime

@@ -30,7 +30,6 @@ class Native(NamedTuple):
 
     walk: Callable[..., int]
     bounds: Callable[..., None]
-    code: machine.LoadedCode
 
 
 @functools.cache
@@ -39,9 +38,10 @@ def native() -> Native:
     code = machine.LoadedCode(loader.object_code(("lists", capi.LAYOUT), _ir, cpu, opt_level=1), cpu)
     capi.fill(code.address(capi.TABLE), capi.FUNCTIONS, capi.OBJECTS.values())
     walk = ctypes.PYFUNCTYPE(word, thing, thing, thing, word)(code.address("walk"))
-    return Native(
-        walk, ctypes.PYFUNCTYPE(None, thing, word, word, thing, thing)(code.address("bounds")), code
-    )
+    bounds = ctypes.PYFUNCTYPE(None, thing, word, word, thing, thing)(code.address("bounds"))
+    # Threads that race here each load the code, and the cache keeps only one's.
+    vars(walk)["code"] = vars(bounds)["code"] = code
+    return Native(walk, bounds)
 
 
 class Reading(enum.IntEnum):

@@ -193,8 +193,8 @@ def python(code, *arguments, timeout=120, **environment):
     done = subprocess.run(
         [
             sys.executable,
-            "-W",
-            "ignore::DeprecationWarning",
+            "-Xfaulthandler",
+            "-Wignore::DeprecationWarning",
             "-c",
             prelude + textwrap.dedent(code),
             *arguments,
@@ -205,7 +205,7 @@ def python(code, *arguments, timeout=120, **environment):
         text=True,
         timeout=timeout,
     )
-    assert done.returncode == 0, done.stdout + done.stderr
+    assert done.returncode == 0, f"status {done.returncode}\n{done.stdout}{done.stderr}"
     return done.stdout
 
 

@@ -110,7 +110,8 @@ def test_every_type_through_every_implementation(types):
                     result, expected(a, b, c_type), f"{name} {m} {n} {k}", strict=True
                 )
                 served.add(name)
-    assert served >= {PACKED, GENERATED[0], GENERATED[-1]}
+    # Converting float8 costs too much to do it again for each row.
+    assert served >= {PACKED, GENERATED[-1], *GENERATED[: "float8" not in b_type]}
 
 
 sizes = st.one_of(st.integers(1, 9), st.integers(1, 70), st.integers(1, 300))

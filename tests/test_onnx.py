@@ -355,7 +355,8 @@ def test_int4_weights_stay_packed(tmp_path):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-def test_minilms_weights_are_held_once(minilm):
+def test_minilms_weights_are_held_once(minilm, tmp_path):
+    """With an empty cache, the first product has already paged LLVM in."""
     code = """
         def kilobytes(field):
             return int(next(line for line in open("/proc/self/status") if line.startswith(field)).split()[1])
@@ -367,4 +368,4 @@ def test_minilms_weights_are_held_once(minilm):
             module(*np.ones((3, 8, 128), "i8"))
         print((kilobytes("VmHWM") - before) * 1024 / os.path.getsize(sys.argv[1]))
     """
-    assert float(python(code, minilm, STRATAGEMM_NUM_THREADS=2)) < 1.4
+    assert float(python(code, minilm, STRATAGEMM_NUM_THREADS=2, STRATAGEMM_CACHE_DIR=tmp_path)) < 1.4

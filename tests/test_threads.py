@@ -180,3 +180,21 @@ def test_forks_beside_calls_too_short_to_release_the_gil(target):
         print("done")
     """
     assert python(code, target, timeout=60) == "done\n"
+
+
+def test_threads_that_make_their_first_calls_together_keep_their_code():
+    code = """
+        import gc
+        from concurrent.futures import ThreadPoolExecutor
+        start = threading.Barrier(6)
+        def calls(dtype):
+            x = np.ones((3, 3), dtype)
+            start.wait()
+            for _ in range(3):
+                assert (sg.grouped_matmul([x], [x], out=[x.copy()])[0] == 3).all()
+                assert (sg.matmul(x, x) == 3).all()
+                gc.collect()
+        with ThreadPoolExecutor(6) as pool:
+            print(len(list(pool.map(calls, ["f4", "f8", "i4"] * 2))))
+    """
+    assert python(code) == "6\n"

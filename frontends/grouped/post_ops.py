@@ -123,10 +123,9 @@ def plain_kind(a: DType, b: DType, c: DType) -> Kind | None:
 def _tracer(epilogue: Any) -> Callable[..., "Traced"]:
     """A plain function may read variables that have changed since, so each call traces it again."""
     if type(epilogue) is Jitted:  # its traces hold what it captures, and must go when it does
-        if "_traces" not in vars(epilogue):
-            vars(epilogue)["_traces"] = functools.lru_cache(maxsize=64, typed=True)(_trace)
-        traces: Callable[..., Traced] = vars(epilogue)["_traces"]
-        return traces
+        if epilogue._as_epilogue is None:
+            epilogue._as_epilogue = functools.lru_cache(maxsize=64, typed=True)(_trace)
+        return epilogue._as_epilogue
     ours = epilogue is None or getattr(epilogue, "__module__", "") == operators.__name__
     return _kept_trace if ours else _trace
 

@@ -3,6 +3,7 @@
 import math
 import mmap
 import os
+import re
 import weakref
 from collections.abc import Callable, Iterator
 from pathlib import Path, PureWindowsPath
@@ -10,7 +11,7 @@ from typing import Any
 
 import numpy as np
 import onnx
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError, Message
 
 from ...core.dtypes import INT4, UINT8, Array, DType
 from ...core.errors import ArgumentError, ModelError
@@ -19,6 +20,20 @@ _LEAST_DEFERRED = 4096  # bytes
 _LEAST_MAPPED = 2**18
 _PATH_TO_WEIGHTS = (7, 5, 9)  # the fields ModelProto.graph, GraphProto.initializer and TensorProto.raw_data
 _IN_MODEL = "\0"  # as a location, the model's own file
+# Every string that the importer reads, and the way to it. Damage to any other does no harm.
+_NAMING_FIELDS = {
+    "ModelProto": ("graph",),
+    "GraphProto": ("node", "initializer", "input", "output"),
+    "NodeProto": ("name", "op_type", "domain", "input", "output", "attribute"),
+    "AttributeProto": ("name", "t"),
+    "TensorProto": ("name", "external_data"),
+    "StringStringEntryProto": ("key", "value"),
+    "ValueInfoProto": ("name", "type"),
+    "TypeProto": ("tensor_type",),
+    "Tensor": ("shape",),
+    "TensorShapeProto": ("dim",),
+    "Dimension": ("dim_param",),
+}
 
 
 class WeightFile:
@@ -77,7 +92,7 @@ class Weights:
             (math.prod(shape) + 1) // 2 if dtype == INT4 else math.prod(shape) * dtype.itemsize,
         )
         file, offset = self._open(entries.get("location", ""), tensor.name), entries.get("offset", "0")
-        if not offset.isdecimal() or entries.get("length", str(size)) != str(size):
+        if not re.fullmatch("[0-9]{1,20}", offset) or entries.get("length", str(size)) != str(size):
             raise ModelError(f"the offset or length of tensor {tensor.name!r} does not fit its shape")
         if int(offset) + size > file.size:
             raise ModelError(
@@ -130,6 +145,7 @@ def _stays_inside(path: Path, model: Path) -> bool:
 
 def read(model: Any) -> tuple[onnx.ModelProto, Weights]:
     if isinstance(model, onnx.ModelProto):
+        _check_names(model, "the model")
         return model, Weights(None)
     if isinstance(model, bytes):
         return _parse(model, "the data"), Weights(None)
@@ -163,7 +179,19 @@ def _parse(data: bytes, what: str) -> onnx.ModelProto:
         raise ModelError(f"{what} is truncated or is not an ONNX model: {error}") from None
     if not model.HasField("graph"):
         raise ModelError(f"{what} is truncated or is not an ONNX model: it holds no graph")
+    _check_names(model, what)
     return model
+
+
+def _check_names(message: Any, what: str) -> None:
+    """Protobuf gives bytes in place of a string that is not UTF-8."""
+    for name in _NAMING_FIELDS.get(message.DESCRIPTOR.name, ()):
+        held = getattr(message, name)
+        for item in [held] if isinstance(held, str | bytes | Message) else held:
+            if isinstance(item, bytes):
+                raise ModelError(f"{what} is damaged: the {name} {item[:60]!r} is not UTF-8 text")
+            if not isinstance(item, str):
+                _check_names(item, what)
 
 
 def _without_weights(data: mmap.mmap, start: int, end: int, path: tuple[int, ...]) -> bytes:

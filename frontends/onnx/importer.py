@@ -6,7 +6,7 @@ from collections import Counter
 
 import onnx
 
-from ...core.errors import Error, ModelError
+from ...core.errors import Error, ModelError, OutOfMemoryError
 from ...core.sizes import as_shape
 from ...graph.ir import Graph
 from ...graph.value import VIEWS, Value
@@ -53,6 +53,7 @@ class Importer:
         self._tensors = {tensor.name: tensor for tensor in source.initializer}
         self._values: dict[str, Value] = {}
         self._size_names: dict[object, str] = {}
+        self._taken_names: set[str] = set()
         for info in source.input:
             if info.name not in self._tensors:
                 self._values[info.name] = self._input(info)
@@ -81,9 +82,10 @@ class Importer:
         key = given if given not in ("", "?", "None") else (owner, axis)
         if key not in self._size_names:
             name = re.sub(r"\W|^(?=\d)", "_", given if key == given else f"{owner}_{axis}", flags=re.ASCII)
-            while name in self._size_names.values():
+            while name in self._taken_names:
                 name += "_"
             self._size_names[key] = name
+            self._taken_names.add(name)
         return self._size_names[key]
 
     def _constant(self, tensor: onnx.TensorProto) -> Value:
@@ -107,10 +109,12 @@ class Importer:
             results = [made] if isinstance(made, Value) else list(made)
             if any(proto.output[len(results) :]):
                 raise UnsupportedError(f"output {len(results)} is not supported")
+        except MemoryError as error:
+            raise OutOfMemoryError(f"node {name!r} ({proto.op_type}) does not fit in memory") from error
         except Error as error:
             kind = type(error) if isinstance(error, ModelError) else ModelError
             raise kind(f"node {name!r} ({proto.op_type}): {error}") from None
-        except (TypeError, ValueError, IndexError, KeyError, AttributeError, ArithmeticError) as error:
+        except (TypeError, ValueError, LookupError, AttributeError, ArithmeticError, RuntimeError) as error:
             # Converters take attributes and inputs to be as the specification says.
             raise ModelError(f"node {name!r} ({proto.op_type}) is malformed: {error!r}") from error
         self._values.update(zip(proto.output, results, strict=False))

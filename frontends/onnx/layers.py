@@ -10,6 +10,8 @@ from ...graph.einsum import einsum
 from ...graph.value import Value
 from .node import Node, converts
 
+_MOST_WEIGHTS = 2**22  # in the matrix that resizes one axis, each of which is worked out in Python
+
 
 @converts("MatMul")
 def matmul(node: Node) -> Value:
@@ -75,6 +77,7 @@ def patches(node: Node) -> Value:
 
 
 @converts("Resize")
+@np.errstate(all="ignore")
 def resize(node: Node) -> Value:
     """Of a constant, as position embeddings are. It is linear, so one matrix for each axis does it."""
     from onnx.reference import ReferenceEvaluator  # slow to import, and seldom needed
@@ -90,10 +93,13 @@ def resize(node: Node) -> Value:
     result = data.astype(float)
     for axis, amount in zip(node.get("axes", range(data.ndim)), amounts, strict=True):
         if amount != (data.shape[axis] if sizes else 1):
-            given = {name: np.array([amount], np.int64 if sizes else np.float32)}
-            matrix = np.stack(
-                [evaluator.run(None, {"x": unit, **given})[0] for unit in np.eye(data.shape[axis])]
+            size = data.shape[axis]
+            resized = amount if sizes else size * amount
+            node.require(
+                size * max(size, resized) <= _MOST_WEIGHTS, f"resizing an axis of {size} to {resized}"
             )
+            given = {name: np.array([amount], np.int64 if sizes else np.float32)}
+            matrix = np.stack([evaluator.run(None, {"x": unit, **given})[0] for unit in np.eye(size)])
             result = np.moveaxis(np.tensordot(result, matrix, (axis, 0)), -1, axis)
     return node.graph.constant(result.astype(data.dtype))
 

@@ -23,6 +23,7 @@ _DTYPES: dict[int, DType] = {
     onnx.helper.np_dtype_to_tensor_dtype(dtype): dtype for dtype in STORED if dtype != FLOAT8
 }
 _MOST_ELEMENTS = 2**26  # in a value that is worked out on import
+_MOST_NUMBERS = 2**16  # in a list of sizes or axes
 
 
 class UnsupportedError(ModelError):
@@ -169,7 +170,11 @@ class Node:
         """A list that is an attribute in older opsets and an input in newer ones. None if it is neither."""
         if attribute in self.attributes:
             return list(self.attributes[attribute])
-        return None if self.optional(index) is None else self.array(index).reshape(-1).tolist()
+        if self.optional(index) is None:
+            return None
+        array = self.array(index)
+        self.require(array.size <= _MOST_NUMBERS, f"a list of {array.size} numbers as input {index}")
+        return array.reshape(-1).tolist()
 
     def require(self, condition: object, otherwise: str) -> None:
         if not condition:

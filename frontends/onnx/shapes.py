@@ -195,8 +195,8 @@ def gather_elements(node: Node) -> Value:
 @converts("GatherND")
 def gather_nd(node: Node) -> Value:
     x, indices = node.inputs
-    if not isinstance(count := indices.shape[-1], int) or not count:
-        raise ModelError(f"the indices' last axis must be a number from 1 up, got {count}")
+    if not isinstance(count := indices.shape[-1], int) or not 1 <= count <= x.ndim:
+        raise ModelError(f"the indices' last axis must be a number from 1 to {x.ndim}, got {count}")
     return indexing.gather(
         x, [indices[..., i] for i in range(count)], node.get("batch_dims", 0), aligned=True
     )
