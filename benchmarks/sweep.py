@@ -3,7 +3,7 @@
 import math
 import random
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import NamedTuple
 
 import contenders
@@ -11,6 +11,7 @@ import numpy as np
 from cases import check
 
 import stratagemm as sg
+from stratagemm.core import timing
 from stratagemm.graph import reference
 
 SUITES = {"sweep": ()}
@@ -57,6 +58,11 @@ def along(name, axis, dtypes=WHOLE, torch_name=None):
 def neural(ours, torch, jax, onnx, operands=1):
     """NumPy has none of these."""
     return Op(REAL, operands, ours, None, lambda t, *x, out: torch(t.nn.functional, *x), jax, onnx)
+
+
+@cache
+def shuffled(count, convert=np.asarray):
+    return convert(np.random.default_rng(0).permutation(count))
 
 
 def copying(_, x, out):
@@ -117,6 +123,25 @@ OPS = {
         None,
         3,
     ),
+    "take": Op(
+        EVERY,
+        1,
+        lambda sg, x, **out: sg.take(x, shuffled(x.shape[1]), 1, **out),
+        lambda np, x, out: np.take(x, shuffled(x.shape[1]), 1, out, "clip"),
+        lambda torch, x, out: torch.index_select(x, 1, shuffled(x.shape[1], torch.from_numpy), out=out),
+        lambda _, x: x[:, shuffled(x.shape[1])],
+    ),
+    **{
+        f"einsum {text}": Op(
+            ("float32", "float64"),
+            2,
+            lambda sg, *x, text=text, **out: sg.einsum(text, *x, **out),
+            lambda np, *x, out, text=text: np.einsum(text, *x, out=out),
+            lambda torch, *x, out, text=text: torch.einsum(text, *x),
+            lambda jax, *x, text=text: jax.numpy.einsum(text, *x),
+        )
+        for text in ("bij,bij->b", "bij,bij->ij")
+    },
     "concat": Op(
         EVERY,
         2,
@@ -158,7 +183,9 @@ class Case(NamedTuple):
         if contender not in ("compiled", "static", "numpy", "torch", "jax", "onnxruntime"):
             return None
         op, rng = OPS[self.op], np.random.default_rng(0)
-        scale = 4 if "int" in self.dtype else 1
+        # Long sums must stay within float16.
+        long = self.dtype == "float16" and self.op in (*WEIGHTS, *(x for x in OPS if "sum" in x))
+        scale = 4 if "int" in self.dtype else 1 / 512 if long else 1
         memories = [
             ((rng.random(LAYOUTS[layout][0](*shape), np.float32) + 0.25) * scale).astype(self.dtype)
             for shape, layout in zip(self.shapes, self.layouts, strict=True)
@@ -222,6 +249,7 @@ class Case(NamedTuple):
         call = partial(runner, *arrays, out=out)
         tolerance = {"float16": 1e-2, "bfloat16": 5e-2}.get(self.dtype, 1e-4)
         check(call(), reference.run(graph, *arrays)[0], tolerance)
+        timing.seconds(call, 0.15)  # long enough for its exact kernels to be compiled
         return call
 
     def _named(self, position):
@@ -266,7 +294,12 @@ def _draw(rng, suite):
             shapes = [(batch, rows, *depth), (1 if shared else batch, *depth, columns)]
         if name == "attention":
             shapes[1:] = [(batch, columns, *depth)] * 2
-        elif op.operands == 2 and not multiplies and name != "concat" and rng.random() < 0.4:
+        elif (
+            op.operands == 2
+            and not multiplies
+            and name.split()[0] not in ("concat", "einsum")
+            and rng.random() < 0.4
+        ):
             shapes[1] = tuple(size if rng.random() < 0.5 else 1 for size in shapes[1])
         plausible = name != "attention" or 8 <= depth[0] <= 256
         if plausible and max(batch * rows * columns, *map(math.prod, shapes)) <= 2**24:
@@ -274,7 +307,7 @@ def _draw(rng, suite):
     layouts = tuple(rng.choices([*LAYOUTS], (12, 3, 1, 1, 1), k=op.operands))
     layouts = (layouts[0], "c") if name == "weights" else layouts
     case = Case(suite, name, rng.choice(op.dtypes), tuple(shapes), layouts, "")
-    interfaces = ["graph", "named", "arrays", "jit", *["onnx"] * bool(case._in_onnx)]
+    interfaces = ["graph", *["named"] * (name != "take"), "arrays", "jit", *["onnx"] * bool(case._in_onnx)]
     return case._replace(
         interface=rng.choice(interfaces + ["blas"] * (name == "matmul" and "int" not in case.dtype))
     )

@@ -63,7 +63,7 @@ _less, _greater = _ordered("lt"), _ordered("gt")
 
 def _extreme(beats: Callable[..., Value]) -> Callable[..., Value]:
     """NaN wins from either side."""
-    return lambda v, x, y: choose(beats(v, y, x) | y.compare("ne", y), y, x)
+    return lambda v, x, y: choose(y.compare("ne", y), y, choose(beats(v, y, x), y, x))
 
 
 def _multiply(v: Vectors, x: Value, y: Value) -> Value:

@@ -164,10 +164,14 @@ def exp(x: Value) -> Value:
 
 def tanh(x: Value) -> Value:
     """Within 3 epsilon, relative. It is e / (e + 2) for e = expm1(2 |x|), which cancels nothing."""
-    n, rest = _exp_parts(at_most(intrinsic("fabs", x), 20) * 2)
-    scale = _power_of_two(n, x)
-    grown = fma(rest, scale, scale - 1)
-    return intrinsic("copysign", grown / (grown + 2), x)
+    form, size = _format(x), at_most(intrinsic("fabs", x), 20)
+    magic = 1.5 * 2.0**form.mantissa + form.bias
+    shifted = fma(size, 2 / LN2, magic)
+    r = fma(shifted - magic, -LN2 / 2, size)  # its error grows with |x|, but counts for ever less
+    tail = [c * 2 ** (power + 1) for power, c in enumerate(_fit(_exp_tail, 0, LN2 / 2, form.exp_terms))]
+    scale = _bits(shifted).shifted("shl", form.mantissa).cast("bitcast", x.type)
+    half = fma(fma(polynomial(r, tail), r * r, r), scale, fma(scale, 0.5, -0.5))
+    return (_bits(half / (half + 1)) | _bits(x) ^ _bits(intrinsic("fabs", x))).cast("bitcast", x.type)
 
 
 def gated(x: Value, gate: Value) -> Value:

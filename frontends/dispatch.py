@@ -6,8 +6,6 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 from ..core import arrays
 from ..core.errors import ArgumentError
 from ..core.packing import PackedWeights
@@ -20,14 +18,9 @@ from ..lowering.planner import Planner
 from ..strategy.explanation import Explanation
 from . import eager
 from .keys import keyed
+from .shortcuts import Call, Routing, plain
 
 DEFAULT_TARGET = "llvm"
-# By the operands' types: arrays, and then any that are absent.
-_SLOTS = {
-    (*[np.ndarray] * count, *[type(None)] * absent): (*[eager.ARRAY] * count, *[None] * absent)
-    for count in range(1, 9)
-    for absent in range(4)
-}
 
 
 @dataclass(frozen=True)
@@ -49,9 +42,6 @@ def call(
     op: eager.Op, operands: Sequence[Any], options: Sequence[Any], out: Any, target: Any, weak: bool = False
 ) -> Any:
     """`op(*operands, *options)`. An operand of None stays None, and with `weak` so does a Python number."""
-    if type(target) is str and (slots := _SLOTS.get(tuple(map(type, operands)))):  # spared what follows
-        present = operands if slots[-1] else operands[: slots.index(None)]
-        return eager.entry(op, target, *slots, *map(keyed, options))(*present, out=out)
     passed = [operand is None or (weak and pointwise.is_number(operand)) for operand in operands]
     passed[0] &= operands[0] is not None and not all(passed)  # something must be a tensor
     graph = next((operand.graph for operand in operands if type(operand) is Value), None)
@@ -69,10 +59,7 @@ def call(
         *options,
     ]
     given = [x for x, as_it_is in zip(operands, passed, strict=True) if not as_it_is]
-    if isinstance(target, Asking):
-        return eager.explain(op, target.target, arguments, given, out)
-    entry = functools.partial(eager.entry_with, weights) if weights else eager.entry
-    return entry(op, target, *map(keyed, arguments))(*given, out=out)
+    return _carry_out(op, arguments, given, out, target, weights)
 
 
 def update(op: eager.Op, operands: Sequence[Any], output: Any, options: Sequence[Any], target: Any) -> Any:
@@ -82,9 +69,23 @@ def update(op: eager.Op, operands: Sequence[Any], output: Any, options: Sequence
     arrays.writable_view(output, "the output", anywhere=True)
     arguments = [*(None if operand is None else eager.ARRAY for operand in operands), eager.OLD, *options]
     given = [operand for operand in operands if operand is not None]
+    return _carry_out(op, arguments, given, output, target)
+
+
+def _carry_out(
+    op: eager.Op,
+    arguments: Sequence[Any],
+    given: Sequence[Any],
+    out: Any,
+    target: Any,
+    weights: PackedWeights | None = None,
+) -> Any:
     if isinstance(target, Asking):
-        return eager.explain(op, target.target, arguments, given, output)
-    return eager.entry(op, target, *arguments)(*given, out=output)
+        return eager.explain(op, target.target, arguments, given, out)
+    find = functools.partial(eager.entry_with, weights) if weights else eager.entry
+    if isinstance(target, Routing):
+        return Call(find(op, target.target, *map(keyed, arguments)), given, out)
+    return find(op, target, *map(keyed, arguments))(*given, out=out)
 
 
 def refuse_running_options(out: Any, target: Any) -> None:
@@ -112,7 +113,8 @@ def explain(
         return explain_sizes(
             Planner(subject, Target.parse(operands[0] if operands else target), force), options
         )
-    ours = getattr(subject, "__module__", "").startswith(__package__ or "") and callable(subject)
+    subject = plain(subject)
+    ours = callable(subject) and getattr(subject, "__module__", "").startswith(__name__.partition(".")[0])
     if not ours or "target" not in inspect.signature(subject).parameters:
         raise ArgumentError(
             f"explain takes a Graph, or an operator such as sg.matmul and its arguments; got {subject!r}"

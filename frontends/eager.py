@@ -63,7 +63,7 @@ def _new_entry(op: Op, target: TargetLike, *arguments: Any) -> Callable[..., Any
         dispatcher,
         parsed,
         lambda inputs, outputs: (dispatcher.check(inputs, outputs), _situation(inputs, outputs)),
-        lambda plan, _: explaining.warn_of_unused_libraries(parsed, plan, stacklevel=7, whole_graph=False),
+        lambda plan, _: explaining.warn_of_unused_libraries(parsed, plan, whole_graph=False),
         updates=any(argument is OLD for argument in arguments),
         scalars=True,
     )
@@ -117,7 +117,7 @@ class OpDispatcher(Dispatcher):
         planner = self.check(inputs, outputs)
         explaining.open_libraries(self._target)
         plan, program = self._linker.link(planner, _situation(inputs, outputs), hot)
-        explaining.warn_of_unused_libraries(self._target, plan, stacklevel=4, whole_graph=False)
+        explaining.warn_of_unused_libraries(self._target, plan, whole_graph=False)
         return program
 
 

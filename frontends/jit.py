@@ -48,22 +48,22 @@ Modules = dict[Hashable, tuple[Module, Callable[[Any], Any]]]
 class Jitted:
     """A function that is traced and compiled once for each set of shapes, dtypes and other arguments."""
 
+    # As for a module, the native entry sits in the slot.
+    __slots__ = ("__call__", "__dict__", "__weakref__")
+    __call__: Callable[..., Any]
+
     def __init__(self, function: Callable[..., Any], target: TargetLike, tune: bool = False) -> None:
         if not callable(function):
             raise ArgumentError(f"jit takes a function, got {function!r}")
         functools.update_wrapper(self, function, updated=())
-        self._traces = Traces(function, Target.parse(target), tune, {})
+        self._traces = traces = Traces(function, Target.parse(target), tune, {})
         self._instances: dict[int, Modules] = {}
-        self._entry: Callable[..., Any] | None = None
         self._as_epilogue: Callable[..., Any] | None = None  # where grouped products keep their traces
-
-    def __call__(self, /, *positional: Any, **named: Any) -> Any:
-        if self._entry is None:  # not before it is needed, since it loads the runtime
-            usable = not self._traces.target.cpu.is_gpu and not any(type(x) is Value for x in positional)
-            if not usable:
-                return self._traces.call(*positional, **named)
-            self._entry = _native_entry(self._traces)
-        return self._entry(*positional, **named)
+        self.__call__ = (
+            traces.call
+            if traces.target.cpu.is_gpu
+            else functools.partial(_first_call, weakref.ref(self), traces)
+        )
 
     def __get__(self, instance: Any, owner: object = None) -> Any:
         """As a method, each instance has traces of its own, since they hold its attributes as constants."""
@@ -77,7 +77,7 @@ class Jitted:
         traces = self._traces
         bound = Jitted(functools.partial(traces.function, instance), traces.target, traces.tune)
         bound._traces.modules = self._instances.setdefault(id(instance), {})
-        bound._entry = bound._traces.call  # it lasts for one call, which would not repay a native entry
+        bound.__call__ = bound._traces.call  # it lasts for one call, which would not repay a native entry
         return bound
 
     def trace(self, /, *positional: Any, **named: Any) -> Graph:
@@ -150,6 +150,14 @@ class Traces:
             return dict(zip(keys, items, strict=True)) if keys else getattr(kind, "_make", kind)(items)
 
         return graph, restore
+
+
+def _first_call(owner: "weakref.ref[Jitted]", traces: Traces, /, *positional: Any, **named: Any) -> Any:
+    """The entry is not made before it is needed, since it loads the runtime."""
+    if (jitted := owner()) is None or any(type(x) is Value for x in positional):
+        return traces.call(*positional, **named)
+    jitted.__call__ = _native_entry(traces)
+    return jitted(*positional, **named)
 
 
 def _native_entry(traces: Traces) -> Callable[..., Any]:

@@ -1,5 +1,6 @@
 """Cache keys for arguments that are not arrays."""
 
+import copy
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Any
@@ -23,7 +24,9 @@ class Keyed:
 def keyed(argument: Any) -> Any:
     """The argument, wrapped if its own equality and type do not make a true key."""
     return (
-        Keyed(key_of(argument), argument) if isinstance(argument, (tuple, list, float, complex)) else argument
+        Keyed(key_of(argument), copy.copy(argument))
+        if isinstance(argument, (tuple, list, float, complex))
+        else argument
     )
 
 

@@ -5,7 +5,6 @@ import string
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol, TypeVar
 
-import numpy as np
 from numpy.typing import DTypeLike
 
 from ..core import arrays
@@ -16,23 +15,22 @@ from ..graph import einsum as contracting
 from ..graph import groups, indexing, integers, layout, lines, pointwise, products, reference
 from ..graph.ir import Graph
 from ..graph.value import Value
-from . import eager
 from .dispatch import DEFAULT_TARGET as LLVM
 from .dispatch import call
-from .eager import ARRAY
+from .shortcuts import operator
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
+@operator
 def matmul(
     a: Any, b: Any, *, out_dtype: DTypeLike | None = None, out: Any = None, target: TargetLike = LLVM
 ) -> Any:
     """`a @ b` by NumPy's rules: any rank, broadcasting, vectors and type promotion."""
-    if type(a) is type(b) is np.ndarray and type(target) is str:  # the smallest products cannot afford `call`
-        return eager.entry(products.matmul, target, ARRAY, ARRAY, out_dtype)(a, b, out=out)
     return call(products.matmul, (a, _needed(b)), (out_dtype,), out, target)
 
 
+@operator
 def batch_matmul(
     a: Any,
     b: Any,
@@ -45,11 +43,10 @@ def batch_matmul(
 ) -> Any:
     """Multiplies two stacks of matrices, each of rank 3. Either batch may be 1."""
     options = transpose_a, transpose_b, out_dtype
-    if type(a) is type(b) is np.ndarray and type(target) is str:
-        return eager.entry(products.batch_matmul, target, ARRAY, ARRAY, *options)(a, b, out=out)
     return call(products.batch_matmul, (a, _needed(b)), options, out, target)
 
 
+@operator
 def dense(
     x: Any, w: Any, *, out_dtype: DTypeLike | None = None, out: Any = None, target: TargetLike = LLVM
 ) -> Any:
@@ -57,6 +54,7 @@ def dense(
     return call(products.dense, (x, _needed(w)), (out_dtype,), out, target)
 
 
+@operator
 def einsum(
     subscripts: Any, *operands: Any, optimize: Any = True, out: Any = None, target: TargetLike = LLVM
 ) -> Any:
@@ -87,6 +85,7 @@ def _interleaved(arguments: tuple[Any, ...]) -> tuple[str, tuple[Any, ...]]:
     return "->".join([",".join(texts[: paired // 2]), *texts[paired // 2 :]]), arguments[:paired:2]
 
 
+@operator
 def segment_matmul(
     x: Any,
     w: Any,
@@ -100,6 +99,7 @@ def segment_matmul(
     return call(groups.segment_matmul, (x, _needed(w), _needed(offsets)), (out_dtype,), out, target)
 
 
+@operator
 def integer_matmul(
     a: Any,
     b: Any,
@@ -116,6 +116,7 @@ def integer_matmul(
     return call(integers.integer_matmul, (a, _needed(b), a_zero_point, b_zero_point), (), out, target)
 
 
+@operator
 def requantize(
     x: Any,
     scale: Any,
@@ -131,6 +132,7 @@ def requantize(
     )
 
 
+@operator
 def attention(
     q: Any,
     k: Any,
@@ -150,14 +152,17 @@ def attention(
     return call(attending.attention, (q, _needed(k), _needed(v), mask), (causal, scale), out, target)
 
 
+@operator
 def softmax(x: Any, axis: int = -1, *, out: Any = None, target: TargetLike = LLVM) -> Any:
     return call(lines.softmax, (x,), (axis,), out, target)
 
 
+@operator
 def log_softmax(x: Any, axis: int = -1, *, out: Any = None, target: TargetLike = LLVM) -> Any:
     return call(lines.log_softmax, (x,), (axis,), out, target)
 
 
+@operator
 def layer_norm(
     x: Any,
     weight: Any = None,
@@ -171,6 +176,7 @@ def layer_norm(
     return call(lines.layer_norm, (x, weight, bias), (eps,), out, target)
 
 
+@operator
 def rms_norm(
     x: Any, weight: Any = None, eps: float | None = None, *, out: Any = None, target: TargetLike = LLVM
 ) -> Any:
@@ -178,35 +184,40 @@ def rms_norm(
     return call(lines.rms_norm, (x, weight), (eps,), out, target)
 
 
+@operator
 def cumsum(x: Any, axis: int | None = None, *, out: Any = None, target: TargetLike = LLVM) -> Any:
     return call(lines.cumsum, (x,), (axis,), out, target)
 
 
+@operator
 def gelu(x: Any, approximate: str = "none", *, out: Any = None, target: TargetLike = LLVM) -> Any:
     return call(pointwise.gelu, (x,), (approximate,), out, target)
 
 
+@operator
 def clip(x: Any, min: Any = None, max: Any = None, *, out: Any = None, target: TargetLike = LLVM) -> Any:
     return call(pointwise.clip, (x, min, max), (), out, target, weak=not pointwise.is_number(x))
 
 
+@operator
 def astype(x: Any, dtype: DTypeLike, *, out: Any = None, target: TargetLike = LLVM) -> Any:
-    if type(x) is np.ndarray and type(target) is str and type(dtype) is not list:
-        return eager.entry(pointwise.cast, target, ARRAY, dtype)(x, out=out)
     return call(pointwise.cast, (x,), (dtype,), out, target)
 
 
+@operator
 def take(x: Any, indices: Any, axis: int | None = None, *, out: Any = None, target: TargetLike = LLVM) -> Any:
     """As `np.take`. An index outside the axis raises."""
     return call(indexing.take, (x, _needed(indices)), (axis,), out, target)
 
 
+@operator
 def take_along_axis(
     x: Any, indices: Any, axis: int = -1, *, out: Any = None, target: TargetLike = LLVM
 ) -> Any:
     return call(indexing.take_along_axis, (x, _needed(indices)), (axis,), out, target)
 
 
+@operator
 def concat(pieces: Sequence[Any], axis: int = 0, *, out: Any = None, target: TargetLike = LLVM) -> Any:
     if not isinstance(pieces, tuple | list) or not pieces:
         raise ArgumentError(f"concat takes a list of one or more tensors, got {type(pieces).__name__}")
@@ -230,52 +241,42 @@ class Reduction(Protocol):
 
 
 def reduction(kind: str) -> Reduction:
-    def operator(
+    def function(
         x: Any, axis: Any = None, *, keepdims: bool = False, out: Any = None, target: TargetLike = LLVM
     ) -> Any:
         return call(lines.reduce, (x,), (kind, axis, keepdims), out, target)
 
-    return _named(operator, kind, f"As `np.{kind}`.")
+    return operator(_named(function, kind, f"As `np.{kind}`."))
 
 
 def elementwise(name: str, op: str | None = None) -> Callable[..., Any]:
     """`op` is the name in the graph, where that differs."""
     apply = functools.partial(pointwise.apply, op or name)
-    arity, usual = pointwise.SIGNATURES[op or name].arity, None
 
-    def operator(*operands: Any, out: Any = None, target: TargetLike = LLVM) -> Any:
-        nonlocal usual
-        # NumPy's own take half a microsecond, which leaves no time for `call`.
-        if (
-            target is LLVM
-            and len(operands) == arity < 3
-            and type(operands[0]) is type(operands[-1]) is np.ndarray
-        ):
-            usual = usual or eager.entry(apply, LLVM, *[ARRAY] * arity)
-            return usual(*operands, out=out)
+    def function(*operands: Any, out: Any = None, target: TargetLike = LLVM) -> Any:
         if not operands:
             raise ArgumentError(f"{name} was given no operands")
         return call(apply, [_needed(operand) for operand in operands], (), out, target, weak=True)
 
-    return _named(operator, name, f"Pointwise {name}, with NumPy's broadcasting and promotion.")
+    return operator(_named(function, name, f"Pointwise {name}, with NumPy's broadcasting and promotion."))
 
 
 def viewing(op: Callable[..., Value]) -> Callable[..., Any]:
     """On an array, the graph's rule checks the arguments and NumPy makes the view."""
 
-    def operator(x: Any, *arguments: Any, **named: Any) -> Any:
+    def function(x: Any, *arguments: Any, **named: Any) -> Any:
         if type(x) is Value:
             return op(x, *arguments, **named)
         array = arrays.view(x, "x")
         node = op(Graph().input("x", array.shape), *arguments, **named)
         return array if node.op == "input" else reference.rearrange(node, array, {})
 
-    return _named(operator, op.__name__, f"As `np.{op.__name__}`.")
+    return _named(function, op.__name__, f"As `np.{op.__name__}`.")
 
 
 def _named(function: Function, name: str, doc: str) -> Function:
     function.__name__ = function.__qualname__ = name
-    function.__doc__ = doc
+    function.__doc__, function.__module__ = doc, __name__.partition(".")[0]
     return function
 
 

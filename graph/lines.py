@@ -36,13 +36,19 @@ def reduce(x: Value, kind: str, axis: Any = None, keepdims: bool = False) -> Val
     kept = tuple(1 if position in axes else size for position, size in enumerate(x.shape))
     while axes:  # each run of neighbouring axes is reduced as one
         last = first = axes.pop()
-        while axes and axes[-1] == first - 1:
+        while axes and axes[-1] == first - 1 and not _is_worth_a_pass(x, last):
             first = axes.pop()
         before, after = x.shape[:first], x.shape[last + 1 :]
         x = layout.reshape(x, (*before, layout.element_count(x.shape[first : last + 1]), *after))
         x = x.graph.add("reduce", (x,), (*before, 1, *after), x.dtype, kind=kind, axis=first)
     x = layout.reshape(x, kept)
     return x if keepdims else layout.squeeze(x, list(range(len(kept))) if axis is None else axis)
+
+
+def _is_worth_a_pass(x: Value, axis: int) -> bool:
+    """Joining it to others would keep a formula from fusing, and might need a copy."""
+    size, computed = x.shape[axis], x.op in pointwise.OPS
+    return size >= (16 if computed else 512) if isinstance(size, int) else computed
 
 
 @_via_float32

@@ -1,6 +1,9 @@
 """Explains a graph's plan, and holds a target to its word that a library is never ignored."""
 
 import functools
+import itertools
+import sys
+import traceback
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
@@ -96,7 +99,7 @@ def open_libraries(target: Target) -> None:
         table.LIBRARIES[name].open()
 
 
-def warn_of_unused_libraries(target: Target, plan: Plan, stacklevel: int, whole_graph: bool = True) -> None:
+def warn_of_unused_libraries(target: Target, plan: Plan, whole_graph: bool = True) -> None:
     """A library that loses only to an earlier one, or to the user's own choice, has had its turn."""
     idle = []
     for library in target.libs:
@@ -111,7 +114,9 @@ def warn_of_unused_libraries(target: Target, plan: Plan, stacklevel: int, whole_
             idle.append(f"{library} serves no node: {reasons[0] if reasons else absent}")
     if idle:
         message = f"{'; '.join(idle)}. Generated kernels run instead; explain() has the details"
-        warnings.warn(message, UnusedLibraryWarning, stacklevel=stacklevel + 1)
+        callers = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe()))
+        ours = itertools.takewhile(lambda name: name.split(".")[0] == __name__.split(".")[0], callers)
+        warnings.warn(message, UnusedLibraryWarning, stacklevel=len(list(ours)) + 1)
 
 
 def _chosen(plan: Plan) -> str:

@@ -85,7 +85,7 @@ class Runner:
         explaining.open_libraries(target)
         self._group = Group(kinds, 1, 0)
         plan = _plan(op, self._group, target)
-        explaining.warn_of_unused_libraries(target, plan, stacklevel=6, whole_graph=False)
+        explaining.warn_of_unused_libraries(target, plan, whole_graph=False)
         generated = plan.jobs[0].contest.winner.provider == "llvm"
         pairs = ((main if generated else None, epilogue) for main, epilogue in map(body.code_for, kinds))
         self._code = [[each and linker.load(each) for each in pair] for pair in pairs]

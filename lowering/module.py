@@ -72,7 +72,7 @@ class Module:
             explaining.open_libraries(target)
         for number, (_, plan) in enumerate(explaining.likely_plans(planner, {})):
             if number == 0:
-                explaining.warn_of_unused_libraries(target, plan, stacklevel=3)
+                explaining.warn_of_unused_libraries(target, plan)
             kernels |= dict.fromkeys(device_linker.kernels(plan) if on_gpu else linker.kernels(plan))
             if not missing and not on_gpu:
                 dispatcher.linker.prepare(plan)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ..codegen.builder import Function, Unit
-from ..codegen.values import I32, I64, PTR, VOID, WORD, Index, Value
+from ..codegen.values import I32, I64, PTR, VOID, WORD, Index, Type, Value
 
 # All are in CPython's stable ABI, but for sched_yield, which is POSIX.
 FUNCTIONS = {
@@ -19,6 +19,9 @@ FUNCTIONS = {
     "PyDict_SetItem": I32,
     "PyEval_RestoreThread": VOID,
     "PyEval_SaveThread": PTR,
+    "PyFloat_AsDouble": Type("double"),
+    "PyList_GetItem": PTR,
+    "PyLong_AsLongLong": I64,
     "PyLong_FromLongLong": PTR,
     "PyObject_CallNoArgs": PTR,
     "PyObject_GetAttr": PTR,
@@ -31,12 +34,11 @@ FUNCTIONS = {
     "sched_yield": I32,
 }
 OBJECTS = {
-    "ndarray": np.ndarray,
-    "tuple": tuple,
+    **{kind.__name__: kind for kind in (np.ndarray, tuple, list, int, float)},
+    **{name: sys.intern(name) for name in ("out", "buffer", "routes", "learn", "function")},
     "None": None,
     "()": (),
-    "out": sys.intern("out"),
-    "buffer": sys.intern("buffer"),
+    "(out,)": (sys.intern("out"),),
 }
 _NAMES = [*FUNCTIONS, *OBJECTS]
 TABLE = "addresses"  # filled in after loading, so that cached code holds no address
@@ -75,8 +77,12 @@ def call(f: Function, name: str, *arguments: Index) -> Value:
     return f.call(FUNCTIONS[name], known(f, name), *arguments)
 
 
+def type_of(thing: Value) -> Value:
+    return (thing + (HEAD - WORD)).load(PTR)
+
+
 def is_a(thing: Value, type_name: str) -> Value:
-    return (thing + (HEAD - WORD)).load(PTR).compare("eq", known(thing.function, type_name))
+    return type_of(thing).compare("eq", known(thing.function, type_name))
 
 
 def tuple_size(items: Value) -> Value:
@@ -85,6 +91,10 @@ def tuple_size(items: Value) -> Value:
 
 def tuple_item(items: Value, index: Index) -> Value:
     return (items + TUPLE_ITEMS).word(index, PTR)
+
+
+def field(named_tuple: Value, kind: Any, name: str) -> Value:
+    return tuple_item(named_tuple, kind._fields.index(name))
 
 
 def array_pointer(array: Value, field: ArrayField) -> Value:

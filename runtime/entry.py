@@ -45,12 +45,14 @@ class Entry:
         self.outputs = f.stack(WORD)
         self.outputs.store(out.get())
         program = self._find_program()
-        words = capi.array_pointer(_field(program, Program, "words"), ArrayField.DATA)
+        words = capi.array_pointer(capi.field(program, Program, "words"), ArrayField.DATA)
 
         allocates = equal(out.get(), capi.known(f, "None"))
         for allocating in f.branch(allocates):
             if allocating:
-                self.outputs.store(capi.call(f, "PyObject_CallNoArgs", _field(program, Program, "allocate")))
+                self.outputs.store(
+                    capi.call(f, "PyObject_CallNoArgs", capi.field(program, Program, "allocate"))
+                )
                 self._leave_if(equal(self.outputs.load(PTR), 0), program)
             else:
                 for _ in f.when(self._outputs_overlap(words)):
@@ -69,10 +71,10 @@ class Entry:
             for position, number in enumerate(numbers):
                 (arguments + position * WORD).store(number)
             capi.call(
-                f, "PyObject_Vectorcall", _field(program, Program, "fail"), arguments, 2, f.value(0, PTR)
+                f, "PyObject_Vectorcall", capi.field(program, Program, "fail"), arguments, 2, f.value(0, PTR)
             )
             self._leave_if(True, *numbers, result, program)
-        scalar = _field(program, Program, "gives_scalar").compare("ne", capi.known(f, "None")) & allocates
+        scalar = capi.field(program, Program, "gives_scalar").compare("ne", capi.known(f, "None")) & allocates
         capi.call(f, "Py_DecRef", program)
         for _ in f.when(scalar):
             item = capi.call(f, "PyObject_GetItem", result, capi.known(f, "()"))
@@ -81,7 +83,7 @@ class Entry:
         f.finish(result)
 
     def _call_hook(self, name: str) -> Value:
-        return self._call(_field(self.hooks, Hooks, name))
+        return self._call(capi.field(self.hooks, Hooks, name))
 
     def _call(self, hook: Value) -> Value:
         return capi.call(self.f, "PyObject_Vectorcall", hook, self.inputs, self.input_count, self.keywords)
@@ -142,18 +144,18 @@ class Entry:
 
     def _find_program(self) -> Value:
         """A reference of our own, as another thread may drop the dict's while the program runs."""
-        f, key, programs = self.f, self._key(), _field(self.hooks, Hooks, "programs")
+        f, key, programs = self.f, self._key(), capi.field(self.hooks, Hooks, "programs")
         found = capi.call(f, "PyDict_GetItem", programs, key)
         program, hook = f.variable(found), f.variable(f.value(0, PTR))
         for case in f.cases(equal(found, 0), found.compare("ne", capi.known(f, "None"))):
             if case == 0:
-                hook.set(_field(self.hooks, Hooks, "prepare"))
+                hook.set(capi.field(self.hooks, Hooks, "prepare"))
             elif case == 1:
-                words = capi.array_pointer(_field(found, Program, "words"), ArrayField.DATA)
+                words = capi.array_pointer(capi.field(found, Program, "words"), ArrayField.DATA)
                 left = words.word(Header.CALLS_LEFT)
                 for _ in f.when(left > 0):  # writing always would take the cache line from the workers
                     (words + Header.CALLS_LEFT * WORD).store(left - 1)
-                    hook.set(choose(equal(left, 1), _field(self.hooks, Hooks, "promote"), 0))
+                    hook.set(choose(equal(left, 1), capi.field(self.hooks, Hooks, "promote"), 0))
         for cached in f.branch(equal(hook.get(), 0)):
             if cached:
                 capi.call(f, "Py_IncRef", found)
@@ -190,12 +192,12 @@ class Entry:
         f, needed = self.f, words.word(Header.WORKSPACE_BYTES)
         space = f.variable(f.value(0, PTR))
         for _ in f.when(needed > 0):
-            holder = _field(program, Program, "workspace")
+            holder = capi.field(program, Program, "workspace")
             space.set(capi.call(f, "PyObject_GetAttr", holder, capi.known(f, "buffer")))
             self._leave_if(equal(space.get(), 0), result, program)
             for _ in f.when(capi.array_pointer(space.get(), ArrayField.SHAPE).word(0) < needed):
                 capi.call(f, "Py_DecRef", space.get())
-                space.set(capi.call(f, "PyObject_CallNoArgs", _field(program, Program, "grow")))
+                space.set(capi.call(f, "PyObject_CallNoArgs", capi.field(program, Program, "grow")))
                 self._leave_if(equal(space.get(), 0), result, program)
         return space.get()
 
@@ -228,7 +230,3 @@ class Entry:
         for _ in f.when(thread_state.get().compare("ne", 0)):
             capi.call(f, "PyEval_RestoreThread", thread_state.get())
         return latest.get(), status.get()
-
-
-def _field(named_tuple: Value, kind: type[Hooks | Program], name: str) -> Value:
-    return capi.tuple_item(named_tuple, kind._fields.index(name))

@@ -1,4 +1,4 @@
-"""Builds and loads the runtime's own code, the entry and the pool, once in a process."""
+"""Builds and loads the runtime's own code, the front, the entry and the pool, once in a process."""
 
 import ctypes
 from collections.abc import Callable
@@ -7,18 +7,9 @@ from typing import Any
 from ..codegen import machine
 from ..codegen.builder import Unit
 from ..core import cpus
-from . import capi, entry, loader, pool
+from . import capi, entry, front, loader, pool
 
 _METH_FASTCALL, _METH_KEYWORDS = 0x80, 0x2
-
-
-class _MethodDefinition(ctypes.Structure):
-    _fields_ = (
-        ("name", ctypes.c_char_p),
-        ("function", ctypes.c_void_p),
-        ("flags", ctypes.c_int),
-        ("doc", ctypes.c_char_p),
-    )
 
 
 def python_api(name: str, result: Any, *parameters: Any) -> Callable[..., Any]:
@@ -27,8 +18,29 @@ def python_api(name: str, result: Any, *parameters: Any) -> Callable[..., Any]:
 
 
 _new_function = python_api(
-    "PyCFunction_NewEx", ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p
+    "PyCFunction_NewEx", ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.py_object
 )
+_keep_for_ever = python_api("Py_IncRef", None, ctypes.py_object)
+
+
+class Method(ctypes.Structure):
+    """CPython's `PyMethodDef`. With no address, its functions call their `self`."""
+
+    _fields_ = (
+        ("name", ctypes.c_char_p),
+        ("address", ctypes.c_void_p),
+        ("flags", ctypes.c_int),
+        ("doc", ctypes.c_char_p),
+    )
+
+    def __init__(self, name: str, doc: str = "", address: int = 0) -> None:
+        code = address or ctypes.cast(ctypes.pythonapi.PyObject_Vectorcall, ctypes.c_void_p)
+        super().__init__(name.encode(), code, _METH_FASTCALL | _METH_KEYWORDS, (name + doc).encode())
+        _keep_for_ever(self)
+
+    def bound(self, owner: object, module: str | None = None) -> Callable[..., Any]:
+        function: Callable[..., Any] = _new_function(ctypes.addressof(self), owner, module)
+        return function
 
 
 class Runtime:
@@ -39,16 +51,14 @@ class Runtime:
         capi.fill(code.address(capi.TABLE), capi.FUNCTIONS, capi.OBJECTS.values())
         self.worker = code.address(pool.WORKER)
         self.pool = (ctypes.c_int64 * (pool.POOL_BYTES // 8)).from_address(code.address(pool.POOL))
-        self._method = _MethodDefinition(
-            b"call", code.address(entry.ENTRY), _METH_FASTCALL | _METH_KEYWORDS, None
-        )
+        self.front = code.address(front.FRONT)
+        self._method = Method("call", address=code.address(entry.ENTRY))
         self._code = code
         # Workers run this code until the process ends, so it must outlive the interpreter's clean-up.
-        python_api("Py_IncRef", None, ctypes.py_object)(self)
+        _keep_for_ever(self)
 
     def new_entry(self, hooks: entry.Hooks) -> Callable[..., Any]:
-        function: Callable[..., Any] = _new_function(ctypes.addressof(self._method), hooks, None)
-        return function
+        return self._method.bound(hooks)
 
 
 loaded: Runtime | None = None
@@ -67,4 +77,5 @@ def _ir(cpu: cpus.CPU) -> str:
     capi.declare(unit)
     pool.define(unit)
     entry.define(unit)
+    front.define(unit)
     return str(unit)

@@ -12,7 +12,7 @@ from ..codegen.kernel import CACHE_LINE, Launch
 from ..codegen.values import Size, ceil_div, maximum, minimum
 from ..codegen.vectors import Vectors
 from ..core.cpus import CPU
-from ..core.dtypes import BYTES, COMPUTED, FLOAT32, HALVES, INT4, INT32, INT64, SHORT_FLOATS, DType
+from ..core.dtypes import BYTES, COMPUTED, FLOAT32, HALVES, INT4, INT32, INT64, SHORT_FLOATS, DType, parts
 from ..core.packing import Format, Scaling
 from . import shapes
 from .matrix import padded_row
@@ -140,7 +140,7 @@ def expands(form: Format, m: int) -> bool:
 
 def streamed_rows(b: DType, sums: DType) -> int:
     """Each row of tiles converts B again."""
-    return FEW_ROWS if b == sums else FEW_ROWS // 4 if b in (*HALVES, *BYTES, INT4) else 0
+    return FEW_ROWS // parts(sums) ** 2 if b == sums else FEW_ROWS // 4 if b in (*HALVES, *BYTES, INT4) else 0
 
 
 def streams(product: Product, cpu: CPU) -> bool:

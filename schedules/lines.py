@@ -3,6 +3,7 @@
 Vectors lie along the line where it is the finest axis in memory, and otherwise across neighbouring lines.
 """
 
+import copy
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -14,7 +15,7 @@ from ..codegen import maths
 from ..codegen.builder import Function
 from ..codegen.formulas import FORMULAS
 from ..codegen.kernel import Frame, Kernel, Launch
-from ..codegen.values import Index, Value, choose
+from ..codegen.values import Index, Value, choose, minimum
 from ..codegen.vectors import Vectors, splat
 from ..core.cpus import CPU
 from ..core.dtypes import DType
@@ -26,6 +27,7 @@ from .problem import Lines, count
 from .worklist import Worklist, batch_arguments
 
 REGISTERS = 4  # in each vector, so that a sum does not wait on itself
+BLOCK = 16  # vectors that are summed in their own precision, before they join the total
 _COMBINERS = {"sum": "add", "mean": "add", "prod": "multiply", "max": "maximum", "min": "minimum"}
 
 
@@ -86,17 +88,28 @@ class Passes(Kernel):
             target = Matrix(addresses[-1], *s.target)
             stores_vectors = target.by_rows is True and not (s.op.along and s.op.kind == "cumsum")
             wide = stores_vectors or (s.op.along and s.op.kind in _COMBINERS)
-            vectors = Vectors(
-                f.cpu,
-                dtype,
-                REGISTERS * f.cpu.vector_bytes // max(4, s.before.formula.itemsize) if wide else 1,
-            )
-            if s.op.along and isinstance(s.op.length, int):
-                vectors = vectors.narrowed(s.op.length)
+            register = f.cpu.vector_bytes // max(4, s.before.formula.itemsize)
+            vectors = Vectors(f.cpu, dtype, REGISTERS * register if wide else 1)
             _, first, _, lines = s.lines.block(0, block)
-            for line, filled in spans(f, lines, 1 if s.op.along else vectors.width):
+            for used, line, filled in _lines(f, s.op, vectors, vectors.narrowed(register), lines):
                 place = (first + line, 0) if s.op.along else (0, first + line)
-                Line(f, s.op, vectors, before.at(*place), after.at(*place), target.at(*place), filled).emit()
+                Line(f, s.op, used, before.at(*place), after.at(*place), target.at(*place), filled).emit()
+
+
+def _lines(
+    f: Function, op: Pass, wide: Vectors, narrow: Vectors, count: Index
+) -> Iterator[tuple[Vectors, Index, Index]]:
+    """The vectors to use, the first line and how many they serve. Short sides would leave wide ones empty."""
+    if not op.along:
+        whole = count - count % wide.width
+        yield from ((wide, line, wide.width) for line in f.range(0, whole, wide.width))
+        for line, filled in spans(f, count - whole, narrow.width) if wide.width > 1 else ():
+            yield narrow, whole + line, filled
+        return
+    known = isinstance(op.length, int)
+    for short in f.branch(not known and narrow != wide and op.length <= narrow.width):
+        used = narrow if short else wide.narrowed(int(op.length)) if known else wide
+        yield from ((used, line, 1) for line in f.range(count))
 
 
 class Line:
@@ -175,16 +188,41 @@ class Line:
 
     def _reduce(self) -> None:
         kind, dtype, wide = self.s.kind, self.vectors.dtype, self._summing()
-        total = self._fold(
-            wide,
+        wide = wide.narrowed(1) if self.s.along else wide
+        total = self.f.variable(self.f.value(_identity(kind, dtype), wide.type))
+        for part in self._parts():
+            partial = wide.convert(wide.pick(part.combined(self.vectors), range(wide.width)), dtype)
+            total.set(FORMULAS[_COMBINERS[kind]](wide, total.get(), partial))
+        self._store_total(wide, total.get())
+
+    def _parts(self) -> Iterator["Line"]:
+        """They bound the rounding error, and none waits for the one before."""
+        along, length = self.s.along, self.s.length
+        rounds = self.vectors.dtype.kind in "fc" and self.s.kind in ("sum", "mean")
+        whole = self.s.kind == "prod" or (along and not rounds)
+        step = 2**62 if whole else BLOCK * (self.vectors.width if along else 1)
+        for start in self.f.range(0, length, step):
+            part = copy.copy(self)
+            part.s = self.s._replace(length=minimum(length - start, step))
+            part.before = self.before.at(*((0, start) if along else (start, 0)))
+            yield part
+
+    def combined(self, vectors: Vectors) -> Value:
+        """All of its elements, in the dtype of `vectors`."""
+        kind, dtype = self.s.kind, self.vectors.dtype
+        return self._fold(
+            vectors,
             _identity(kind, dtype),
-            lambda x, y: FORMULAS[_COMBINERS[kind]](wide, x, y),
-            lambda row, column, filled: wide.convert(
+            lambda x, y: FORMULAS[_COMBINERS[kind]](vectors, x, y),
+            lambda row, column, filled: vectors.convert(
                 self.before.at(row, column).compute(self.vectors, filled), dtype
             ),
         )
-        total = total / self._length(total) if kind == "mean" else total
-        self._keep(0, 0, self.lines, self.vectors.convert(total, wide.dtype))
+
+    def _store_total(self, wide: Vectors, total: Value) -> None:
+        total = total / self._length(total) if self.s.kind == "mean" else total
+        result = wide._replace(dtype=self.vectors.dtype)
+        result.store(self.target.address, result.convert(total, wide.dtype), self.lines)
 
     def _cumsum(self) -> None:
         wide = self._summing()

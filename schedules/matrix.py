@@ -91,12 +91,12 @@ def load_row(vectors: Vectors, source: Matrix, count: Index) -> Value:
 
 
 def _gathered(vectors: Vectors, source: Matrix, count: Index) -> Value:
-    width, single = (
-        vectors.narrowed(count).width if isinstance(count, int) else vectors.width,
-        vectors.narrowed(1),
-    )
-    elements = [single.load(source.element(0, minimum(i, count - 1)), source.dtype, 1) for i in range(width)]
-    return resize(join(elements), vectors.type.lanes)
+    """The elements are converted together."""
+    stored = vectors._replace(dtype=source.dtype)
+    width = vectors.narrowed(count).width if isinstance(count, int) else vectors.width
+    places = (source.element(0, minimum(i, count - 1)) for i in range(width))
+    elements = [stored.narrowed(1).load(place, source.dtype, 1) for place in places]
+    return vectors.convert(resize(join(elements), stored.type.lanes), source.dtype)
 
 
 def store_row(vectors: Vectors, target: Matrix, vector: Value, count: int) -> None:
@@ -120,11 +120,13 @@ def load_transposing(vectors: Vectors, source: Matrix, rows: int, columns: Index
 def pack(f: Function, vectors: Vectors, source: Matrix, target: Matrix, rows: Index, columns: Index) -> None:
     """Converts any matrix into contiguous rows. Each of those has room for a whole number of vectors."""
     for case in f.cases(source.by_rows, source.T.by_rows):
-        if case == 0:
+        if case == 0 or (case == 2 and source.dtype != vectors.dtype):
             for row in f.range(rows):
-                for column, count in spans(f, columns, vectors.width, unroll=MAX_STRIP_VECTORS):
-                    vector = vectors.load(source.known_by_rows().element(row, column), source.dtype, count)
-                    target.element(row, column).store(vector)
+                for column, count in spans(f, columns, vectors.width, 1 if case else MAX_STRIP_VECTORS):
+                    start = (source if case else source.known_by_rows()).at(row, column)
+                    target.element(row, column).store(
+                        (_gathered if case else load_row)(vectors, start, count)
+                    )
             continue
         # What cannot be transposed in registers goes one element at a time.
         done = 0 if case == 2 else rows if isinstance(rows, int) else rows - rows % vectors.granule

@@ -9,6 +9,7 @@ import stratagemm as sg
 from stratagemm.codegen import machine
 from stratagemm.core.target import LIBRARIES
 from stratagemm.frontends import operators
+from stratagemm.frontends.shortcuts import plain
 from stratagemm.runtime import callbacks
 from stratagemm.strategy import table
 
@@ -44,7 +45,7 @@ def test_every_library_that_a_target_can_name_has_rows_and_every_operator_is_cov
     multiply = {
         f
         for f in vars(operators).values()
-        if "products" in getattr(getattr(f, "__code__", None), "co_names", ())
+        if "products" in getattr(getattr(plain(f), "__code__", None), "co_names", ())
     }
     assert set(SPELLINGS) == multiply
 

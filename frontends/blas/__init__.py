@@ -5,7 +5,6 @@ list too. An output is updated in place and returned, or allocated if it is left
 routine gives the output's new value.
 """
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -16,9 +15,9 @@ from ...core.errors import ArgumentError
 from ...core.target import TargetLike
 from ...graph import blas
 from ...graph.blas import Special
-from .. import eager
 from ..dispatch import DEFAULT_TARGET as LLVM
 from ..dispatch import update
+from ..shortcuts import operator
 from . import lists
 
 __all__ = [
@@ -29,6 +28,7 @@ __all__ = [
 _LISTS = (list, tuple)
 
 
+@operator
 def gemm_batch(
     a: Any,
     b: Any,
@@ -46,6 +46,7 @@ def gemm_batch(
     return _run(blas.gemm_batch, (a, b), c, alpha, beta, (trans_a, trans_b), target)
 
 
+@operator
 def gemv_batch(
     a: Any,
     x: Any,
@@ -62,6 +63,7 @@ def gemv_batch(
     return _run(blas.gemv_batch, (a, x), y, alpha, beta, (trans,), target)
 
 
+@operator
 def syrk_batch(
     a: Any,
     c: Any = None,
@@ -78,6 +80,7 @@ def syrk_batch(
     return _run(blas.syrk_batch, (a,), c, alpha, beta, (uplo, trans), target)
 
 
+@operator
 def gemmt(
     a: Any,
     b: Any,
@@ -96,6 +99,7 @@ def gemmt(
     return _run(blas.gemmt, (a, b), c, alpha, beta, (uplo, trans_a, trans_b), target)
 
 
+@operator
 def trsm_batch(
     a: Any,
     b: Any,
@@ -113,6 +117,7 @@ def trsm_batch(
     return _run(blas.trsm_batch, (a,), _needed(b), alpha, 0, (side, uplo, trans, unit_diagonal), target)
 
 
+@operator
 def dgmm_batch(a: Any, x: Any, c: Any = None, *, side: Any = "left", target: TargetLike = LLVM) -> Any:
     """`C = diag(x) A`, or on the right side `C = A diag(x)`."""
     if isinstance(a, _LISTS):
@@ -120,6 +125,7 @@ def dgmm_batch(a: Any, x: Any, c: Any = None, *, side: Any = "left", target: Tar
     return _run(blas.dgmm_batch, (a, x), c, 1, 0, (side,), target)
 
 
+@operator
 def axpy_batch(x: Any, y: Any, *, alpha: Any = 1, target: TargetLike = LLVM) -> Any:
     """`y += alpha x`."""
     if isinstance(x, _LISTS):
@@ -127,6 +133,7 @@ def axpy_batch(x: Any, y: Any, *, alpha: Any = 1, target: TargetLike = LLVM) -> 
     return _run(blas.update, (x,), _needed(y), alpha, 1, ("axpy_batch",), target)
 
 
+@operator
 def axpby(x: Any, y: Any, *, alpha: Any = 1, beta: Any = 1, target: TargetLike = LLVM) -> Any:
     """`y = alpha x + beta y`."""
     if isinstance(x, _LISTS):
@@ -134,6 +141,7 @@ def axpby(x: Any, y: Any, *, alpha: Any = 1, beta: Any = 1, target: TargetLike =
     return _run(blas.update, (x,), _needed(y), alpha, beta, ("axpby",), target)
 
 
+@operator
 def copy_batch(x: Any, y: Any, *, target: TargetLike = LLVM) -> Any:
     """`y = x`."""
     if isinstance(x, _LISTS):
@@ -141,6 +149,7 @@ def copy_batch(x: Any, y: Any, *, target: TargetLike = LLVM) -> Any:
     return _run(blas.update, (x,), _needed(y), 1, 0, ("copy_batch",), target)
 
 
+@operator
 def gemm_bias(
     a: Any,
     b: Any,
@@ -172,29 +181,8 @@ def _run(
     flags: Sequence[Any],
     target: Any,
 ) -> Any:
-    if (
-        type(inputs[0]) is type(inputs[-1]) is np.ndarray
-        and (output is None or type(output) is np.ndarray)
-        and type(target) is str
-    ):
-        try:  # the smallest calls cannot afford `update`
-            entry, factors = _prepared(op, len(inputs), output is None, alpha, beta, target, *flags)
-        except TypeError:  # an argument that cannot be a key, or is wrong
-            pass
-        else:
-            return entry(*inputs, factors, out=output)
     factors, special = _factors(alpha, beta)
     return update(op, (*map(_needed, inputs), factors), output, (special, *flags), target)
-
-
-@functools.lru_cache(maxsize=256, typed=True)
-def _prepared(
-    op: eager.Op, inputs: int, allocates: bool, alpha: Any, beta: Any, target: str, *flags: Any
-) -> tuple[Callable[..., Any], Array]:
-    factors, special = _factors(alpha, beta)
-    return eager.entry(
-        op, target, *[eager.ARRAY] * (inputs + 1), None if allocates else eager.OLD, special, *flags
-    ), factors
 
 
 def _offset(name: str, given: Any) -> Any:

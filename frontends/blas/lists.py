@@ -24,6 +24,7 @@ from ..dispatch import DEFAULT_TARGET, Asking, gpu_target
 from ..grouped.problems import Problems
 from ..grouped.running import attempt
 from ..jit import Jitted
+from ..shortcuts import Routing, plain
 
 _OPERANDS = ("a", "x", "b", "y", "c")  # of those that a routine has, the last is its output
 _SECOND, _PRODUCT = Jitted(lambda _, x: x, DEFAULT_TARGET), Jitted(lambda _, x, y: x * y, DEFAULT_TARGET)
@@ -44,7 +45,9 @@ def number(factor: Any) -> complex:
 
 def run(routine: Callable[..., Any], given: dict[str, Any]) -> Any:
     """`given` holds all of the routine's arguments."""
-    name, arguments = routine.__name__, dict(given)
+    if isinstance(given["target"], Routing):
+        return None
+    routine, name, arguments = plain(routine), routine.__name__, dict(given)
     target, keys = arguments.pop("target"), [key for key in _OPERANDS if key in arguments]
     count, output, asking = len(arguments[keys[0]]), keys[-1], isinstance(target, Asking)
     for key, value in arguments.items():

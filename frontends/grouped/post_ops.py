@@ -18,8 +18,8 @@ from ...graph.value import Value
 from ...lowering.fusion import Expression
 from ...schedules.blocking import weight_format
 from ...schedules.problem import Kind
-from .. import operators
 from ..jit import Jitted
+from ..shortcuts import plain
 from .problems import OP, Problems
 
 _NUMBERS = (int, float, complex, np.number)
@@ -126,7 +126,7 @@ def _tracer(epilogue: Any) -> Callable[..., "Traced"]:
         if epilogue._as_epilogue is None:
             epilogue._as_epilogue = functools.lru_cache(maxsize=64, typed=True)(_trace)
         return epilogue._as_epilogue
-    ours = epilogue is None or getattr(epilogue, "__module__", "") == operators.__name__
+    ours = epilogue is None or plain(epilogue) is not epilogue
     return _kept_trace if ours else _trace
 
 

@@ -1,0 +1,113 @@
+"""Lets an operator skip Python when it is called again with other arrays and the same options.
+
+NumPy's own functions take under half a microsecond, which leaves no time even to read the arguments.
+"""
+
+import inspect
+import types
+import weakref
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeVar, cast
+
+import numpy as np
+
+from ..core.packing import PackedWeights
+from ..core.target import Target
+from ..runtime import native
+from ..runtime.front import Route
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+MOST_ROUTES = 256
+_UNCHANGING = (
+    type(None),
+    types.EllipsisType,
+    int,
+    float,
+    complex,
+    str,
+    type,
+    np.dtype,
+    Target,
+    PackedWeights,
+)
+
+
+@dataclass(frozen=True)
+class Routing:
+    """Given as an operator's target, it has the operator give its `Call`, or None, instead of running."""
+
+    target: Any
+
+
+class Call(NamedTuple):
+    entry: Callable[..., Any]
+    inputs: Sequence[Any]
+    out: Any
+
+
+def operator(function: Function) -> Function:
+    """The function must pass its arrays on without looking at them."""
+    parameters = inspect.signature(function).parameters.values()
+    bare = inspect.Signature([parameter.replace(annotation=parameter.empty) for parameter in parameters])
+    shortcuts = Shortcuts(function)
+    shortcuts.method = native.Method(function.__name__, f"{bare}\n--\n\n{inspect.getdoc(function) or ''}")
+    return cast(Function, shortcuts.method.bound(shortcuts, function.__module__))
+
+
+def plain(function: Any) -> Any:
+    """An operator's Python function, and anything else as it is."""
+    owner = getattr(function, "__self__", None)
+    return owner.function if isinstance(owner, Shortcuts) else function
+
+
+class Shortcuts(types.ModuleType):
+    """An operator's `self`. If that is a module, Python shows and pickles it as a plain function."""
+
+    method: native.Method
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        super().__init__(function.__module__)
+        self.function, self.learn = function, self._learn
+        self.routes: dict[bytes, Route | None] = {}
+
+    def __call__(self, /, *positional: Any, **named: Any) -> Any:
+        """Serves until something has needed the runtime."""
+        if native.loaded:
+            self.method.address = native.loaded.front
+        return self.function(*positional, **named)
+
+    def _learn(self, /, *positional: Any, **named: Any) -> Route | None:
+        if len(self.routes) >= MOST_ROUTES:
+            self.routes.clear()
+        numbers: dict[int, int] = {}
+        others: list[Any] = []
+
+        def taken(thing: Any) -> Any:
+            if type(thing) is not np.ndarray:
+                others.append(thing)
+                return thing
+            numbers[id(stand_in := np.empty(0))] = len(numbers)  # one array may be given twice
+            return stand_in
+
+        def opened(argument: Any) -> Any:
+            return (
+                type(argument)(map(taken, argument)) if type(argument) in (tuple, list) else taken(argument)
+            )
+
+        positional, options = tuple(map(opened, positional)), {key: opened(x) for key, x in named.items()}
+        if not numbers or not all(isinstance(thing, _UNCHANGING) for thing in others):
+            return None
+        call = self.function(*positional, **options | {"target": Routing(options.get("target", "llvm"))})
+        things = () if call is None else (*call.inputs, call.out)
+        if numbers.keys() - map(id, things) or not all(x is None or type(x) is np.ndarray for x in things):
+            return None
+        passed = tuple([numbers.get(id(thing), thing) for thing in things])
+        if not any(type(thing) is PackedWeights for thing in others):
+            return Route(call.entry, passed, (*named, *others))
+        # Weights keep their own entries, and their routes must neither keep nor outlive them.
+        held = [
+            weakref.ref(x, lambda _: self.routes.clear()) if type(x) is PackedWeights else x for x in others
+        ]
+        return Route(weakref.proxy(call.entry), passed, (*named, *held))

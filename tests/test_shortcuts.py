@@ -1,0 +1,107 @@
+"""An operator's second call with the same options runs no Python, and must still be that very call."""
+
+import gc
+import inspect
+import pickle
+import sys
+import weakref
+
+import numpy as np
+import pytest
+from support import integers
+
+import stratagemm as sg
+from stratagemm.frontends import shortcuts
+
+X, Y = integers((3, 3), "float32"), integers((3, 3), "float32") + 9
+
+
+@pytest.fixture(autouse=True)
+def _with_the_runtime_loaded():
+    sg.negative(X)
+
+
+def python_calls(function, *positional, **named):
+    events = []
+    sys.setprofile(lambda _frame, event, _argument: events.append(event))
+    try:
+        function(*positional, **named)
+    finally:
+        sys.setprofile(None)
+    return events.count("call")
+
+
+@pytest.mark.cpu_only
+@pytest.mark.parametrize(
+    ("function", "positional", "named"),
+    [
+        (sg.matmul, (X, Y), {"out": X.copy()}),
+        (sg.matmul, (X, sg.pack(Y)), {}),
+        (sg.add, (X, 1.5), {}),
+        (sg.sum, (X, (0, 1)), {"keepdims": True}),
+        (sg.concat, ([X, Y],), {"axis": 1}),
+        (sg.einsum, ("ij,kj", X, Y), {}),
+        (sg.blas.axpy_batch, (), {"y": X.copy(), "x": Y, "alpha": 0.5}),
+        (sg.jit(lambda x: x + x), (X,), {}),
+    ],
+)
+def test_a_repeated_call_runs_no_python(function, positional, named):
+    counts = [python_calls(function, *positional, **named) for _ in range(4)]
+    assert counts[-1] == 0
+
+
+def test_calls_that_differ_only_a_little_stay_apart():
+    whole, axes = X.astype("int32"), [0]
+    for _ in range(3):
+        for a, b in ((X, X), (X, Y), (Y, X)):
+            np.testing.assert_array_equal(sg.subtract(a, b), a - b)
+            np.testing.assert_array_equal(sg.matmul(b=a, a=b), b @ a)
+            np.testing.assert_array_equal(sg.matmul(a=a, b=b), a @ b)
+            np.testing.assert_array_equal(sg.concat([a, b]), np.concatenate([a, b]))
+        for number in (1, 1.0, True, 2.5, float("2.5"), 1j, 1000, int("1001")):
+            np.testing.assert_array_equal(sg.add(whole, number), whole + number, strict=True)
+        for zero in (0.0, -0.0):
+            assert (np.signbit(sg.multiply(Y, zero)) == np.signbit(Y * zero)).all()
+        for axes[0] in (0, 1):
+            for x in (X, X[:2]):
+                np.testing.assert_array_equal(sg.sum(x, axes), x.sum(axes[0]))
+        np.testing.assert_array_equal(sg.matmul(list(X), Y), X @ Y)
+        np.testing.assert_array_equal(sg.concat([X] * 40), np.tile(X, (40, 1)))
+        with pytest.raises(sg.ShapeError):
+            sg.matmul(X, Y[:2])
+        with pytest.raises(TypeError):
+            sg.matmul(X, Y, outt=X)
+
+
+def test_options_at_addresses_that_are_used_again():
+    for turn in range(3 * shortcuts.MOST_ROUTES):
+        subscripts = "".join(["ij->", ("ij", "ji")[turn % 3 % 2]])
+        np.testing.assert_array_equal(sg.einsum(subscripts, Y), np.einsum(subscripts, Y))
+    assert len(sg.einsum.__self__.routes) <= shortcuts.MOST_ROUTES
+    for scale in range(1, 9):
+        weights = sg.pack(Y * scale)
+        for _ in range(2):
+            np.testing.assert_array_equal(sg.matmul(X, weights), X @ Y * scale)
+        reference = weakref.ref(weights)
+        del weights
+        gc.collect()
+        assert reference() is None
+
+
+def test_no_path_keeps_an_array():
+    x = X.copy()
+    before = sys.getrefcount(x)
+    for _ in range(3):
+        sg.concat([x, x]), sg.concat([x] * 40), sg.add(x, [1]), sg.blas.gemm_batch([x], [x])
+        for options in ({"axis": 5}, {"target": "none"}):
+            with pytest.raises(sg.Error):
+                sg.concat([x, x], **options)
+    gc.collect()
+    assert sys.getrefcount(x) == before
+
+
+@pytest.mark.parametrize("function", [sg.matmul, sg.abs, sg.sum, sg.blas.trsm_batch])
+def test_an_operator_is_like_any_function(function):
+    assert pickle.loads(pickle.dumps(function)) is function
+    assert inspect.signature(function).parameters["target"].default == "llvm"
+    assert function.__doc__ == inspect.getdoc(shortcuts.plain(function))
