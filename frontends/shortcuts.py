@@ -3,7 +3,7 @@
 NumPy's own functions take under half a microsecond, which leaves no time even to read the arguments.
 """
 
-import inspect
+import functools
 import types
 import weakref
 from collections.abc import Callable, Sequence
@@ -14,7 +14,7 @@ import numpy as np
 
 from ..core.packing import PackedWeights
 from ..core.target import Target
-from ..runtime import native
+from ..runtime import native, vectorcall
 from ..runtime.front import Route
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -49,34 +49,38 @@ class Call(NamedTuple):
 
 def operator(function: Function) -> Function:
     """The function must pass its arrays on without looking at them."""
-    parameters = inspect.signature(function).parameters.values()
-    bare = inspect.Signature([parameter.replace(annotation=parameter.empty) for parameter in parameters])
-    shortcuts = Shortcuts(function)
-    shortcuts.method = native.Method(function.__name__, f"{bare}\n--\n\n{inspect.getdoc(function) or ''}")
-    return cast(Function, shortcuts.method.bound(shortcuts, function.__module__))
+    return cast(Function, Operator(function))
 
 
 def plain(function: Any) -> Any:
     """An operator's Python function, and anything else as it is."""
-    owner = getattr(function, "__self__", None)
-    return owner.function if isinstance(owner, Shortcuts) else function
+    return function.function if isinstance(function, Operator) else function
 
 
-class Shortcuts(types.ModuleType):
-    """An operator's `self`. If that is a module, Python shows and pickles it as a plain function."""
-
-    method: native.Method
+@vectorcall.redirectable
+class Operator:
+    __name__: str
 
     def __init__(self, function: Callable[..., Any]) -> None:
-        super().__init__(function.__module__)
+        functools.update_wrapper(self, function)
         self.function, self.learn = function, self._learn
         self.routes: dict[bytes, Route | None] = {}
 
     def __call__(self, /, *positional: Any, **named: Any) -> Any:
         """Serves until something has needed the runtime."""
         if native.loaded:
-            self.method.address = native.loaded.front
+            vectorcall.redirect(self, native.loaded.front)
         return self.function(*positional, **named)
+
+    def __get__(self, instance: object, owner: object = None) -> "Operator":
+        """With this, `help` takes it for a function."""
+        return self
+
+    def __reduce__(self) -> str:
+        return self.__name__
+
+    def __repr__(self) -> str:
+        return f"<operator {self.__name__}>"
 
     def _learn(self, /, *positional: Any, **named: Any) -> Route | None:
         if len(self.routes) >= MOST_ROUTES:

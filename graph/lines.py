@@ -26,12 +26,12 @@ def _via_float32(
     return widening
 
 
-@_via_float32
 def reduce(x: Value, kind: str, axis: Any = None, keepdims: bool = False) -> Value:
     """`kind` is sum, mean, prod, max or min. The max of nothing is the lowest number, and so on."""
     axes = sorted(range(x.ndim) if axis is None else layout.as_axes(axis, x.ndim, kind))
     if x.dtype.kind == "c" and kind not in ("sum", "mean"):
         raise DTypeError(f"{kind} does not take {x.dtype}")
+    dtype, x = x.dtype, pointwise.widen(x)
     x = _floating(x) if kind == "mean" else x if kind in ("max", "min") else _widened(x)
     kept = tuple(1 if position in axes else size for position, size in enumerate(x.shape))
     while axes:  # each run of neighbouring axes is reduced as one
@@ -40,8 +40,9 @@ def reduce(x: Value, kind: str, axis: Any = None, keepdims: bool = False) -> Val
             first = axes.pop()
         before, after = x.shape[:first], x.shape[last + 1 :]
         x = layout.reshape(x, (*before, layout.element_count(x.shape[first : last + 1]), *after))
-        x = x.graph.add("reduce", (x,), (*before, 1, *after), x.dtype, kind=kind, axis=first)
-    x = layout.reshape(x, kept)
+        if x.shape[first] != 1:
+            x = x.graph.add("reduce", (x,), (*before, 1, *after), x.dtype, kind=kind, axis=first)
+    x = layout.reshape(pointwise.narrow(x, dtype), kept)
     return x if keepdims else layout.squeeze(x, list(range(len(kept))) if axis is None else axis)
 
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from ..schedules.blocking import is_tall
-from ..schedules.problem import Pointwise, Product, Routine, Solve, count
+from ..schedules.problem import Lines, Pointwise, Product, Routine, Solve, count
 from ..schedules.sharing import cycles
 from .jobs import Job
 from .planner import Plan
@@ -50,6 +50,9 @@ def _saving(job: Job) -> float:
             product.rows, product.columns, product.axes
         )
         return gains * count(product.axes) * (product.rows + 2) * _ROW
+    if isinstance(product, Lines):
+        gains = product.along and not product.length_fixed and product.length <= MOST_EXACT
+        return gains * count(product.axes) * product.lines * _ROW
     if isinstance(product, Solve):
         return (
             (not product.exact and max(product.n, product.columns) <= MOST_EXACT)
@@ -82,6 +85,8 @@ def _shape_of(job: Job) -> Hashable:
     """What its exact kernel would depend on."""
     if isinstance(product := _work(job), Pointwise | Solve):
         return job.op, *job.fused, min(product.columns, MOST_EXACT + 1)
+    if isinstance(product, Lines):
+        return job.op, *job.fused, min(product.length, MOST_EXACT + 1)
     if not isinstance(product, Product):
         return None
     product = product.arranged()

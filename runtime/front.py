@@ -23,14 +23,15 @@ class Route(NamedTuple):
 
 
 def define(unit: Unit) -> None:
-    """Its `self` has `routes`, a dict, and two functions of its arguments: `learn` gives a route or None."""
+    """An operator has a dict of `routes`, a Python `function`, and `learn`, which gives a route or None."""
     Front(unit.function(FRONT, PTR, [PTR, PTR, I64, PTR])).emit()
 
 
 class Front:
     def __init__(self, f: Function) -> None:
         self.f = f
-        self.owner, self.arguments, self.count, self.keywords = f.parameters
+        self.owner, self.arguments, flagged_count, self.keywords = f.parameters
+        self.count = flagged_count & 2**63 - 1
         self.words, self.length = f.stack(_KEY_WORDS * WORD), f.variable(0)
         self.arrays, self.array_count = f.stack(MOST_THINGS * WORD), f.variable(0)
 

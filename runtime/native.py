@@ -12,35 +12,24 @@ from . import capi, entry, front, loader, pool
 _METH_FASTCALL, _METH_KEYWORDS = 0x80, 0x2
 
 
+class _MethodDefinition(ctypes.Structure):
+    _fields_ = (
+        ("name", ctypes.c_char_p),
+        ("function", ctypes.c_void_p),
+        ("flags", ctypes.c_int),
+        ("doc", ctypes.c_char_p),
+    )
+
+
 def python_api(name: str, result: Any, *parameters: Any) -> Callable[..., Any]:
     """A function of CPython's, with a prototype of our own: `ctypes.pythonapi` shares its with everyone."""
     return ctypes.PYFUNCTYPE(result, *parameters)((name, ctypes.pythonapi))
 
 
 _new_function = python_api(
-    "PyCFunction_NewEx", ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.py_object
+    "PyCFunction_NewEx", ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p
 )
-_keep_for_ever = python_api("Py_IncRef", None, ctypes.py_object)
-
-
-class Method(ctypes.Structure):
-    """CPython's `PyMethodDef`. With no address, its functions call their `self`."""
-
-    _fields_ = (
-        ("name", ctypes.c_char_p),
-        ("address", ctypes.c_void_p),
-        ("flags", ctypes.c_int),
-        ("doc", ctypes.c_char_p),
-    )
-
-    def __init__(self, name: str, doc: str = "", address: int = 0) -> None:
-        code = address or ctypes.cast(ctypes.pythonapi.PyObject_Vectorcall, ctypes.c_void_p)
-        super().__init__(name.encode(), code, _METH_FASTCALL | _METH_KEYWORDS, (name + doc).encode())
-        _keep_for_ever(self)
-
-    def bound(self, owner: object, module: str | None = None) -> Callable[..., Any]:
-        function: Callable[..., Any] = _new_function(ctypes.addressof(self), owner, module)
-        return function
+keep_for_ever = python_api("Py_IncRef", None, ctypes.py_object)
 
 
 class Runtime:
@@ -49,16 +38,18 @@ class Runtime:
         # Optimising would double a first compile's wait to save 30 ns a call.
         code = machine.LoadedCode(loader.object_code(("runtime", capi.LAYOUT), _ir, cpu, opt_level=0), cpu)
         capi.fill(code.address(capi.TABLE), capi.FUNCTIONS, capi.OBJECTS.values())
-        self.worker = code.address(pool.WORKER)
+        self.worker, self.front = code.address(pool.WORKER), code.address(front.FRONT)
         self.pool = (ctypes.c_int64 * (pool.POOL_BYTES // 8)).from_address(code.address(pool.POOL))
-        self.front = code.address(front.FRONT)
-        self._method = Method("call", address=code.address(entry.ENTRY))
+        self._method = _MethodDefinition(
+            b"call", code.address(entry.ENTRY), _METH_FASTCALL | _METH_KEYWORDS, None
+        )
         self._code = code
         # Workers run this code until the process ends, so it must outlive the interpreter's clean-up.
-        _keep_for_ever(self)
+        keep_for_ever(self)
 
     def new_entry(self, hooks: entry.Hooks) -> Callable[..., Any]:
-        return self._method.bound(hooks)
+        function: Callable[..., Any] = _new_function(ctypes.addressof(self._method), hooks, None)
+        return function
 
 
 loaded: Runtime | None = None

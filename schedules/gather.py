@@ -20,6 +20,8 @@ from .pointwise import Cut, Expression
 from .problem import Gather, count
 from .worklist import Worklist, batch_arguments
 
+_FEW_COLUMNS = 4  # each such count has its own kernel, as a loop over them would cost more than the copy
+
 
 class Schedule(NamedTuple):
     cut: Cut
@@ -29,6 +31,10 @@ class Schedule(NamedTuple):
 
 def launch(problem: Gather, cpu: CPU, threads: int) -> Launch:
     cut = Cut.of(problem.rows, problem.columns, min(problem.columns, pointwise.TASK_ELEMENTS))
+    if problem.columns <= _FEW_COLUMNS:
+        cut = cut._replace(
+            columns=problem.columns, width=problem.columns, blocks=cut.blocks._replace(columns=1)
+        )
     layouts = tuple(Layout.by_kind(operand, False) for operand in problem.operands)
     indexed = tuple((late(size), late(stride)) for size, stride in problem.indexed)
     schedule, arguments = separate(Schedule(cut, layouts, indexed))

@@ -28,6 +28,7 @@ from .worklist import Worklist, batch_arguments
 
 REGISTERS = 4  # in each vector, so that a sum does not wait on itself
 BLOCK = 16  # vectors that are summed in their own precision, before they join the total
+_FEW_LINES = 8  # side by side. Each such count has its own kernel, which needs no masks
 _COMBINERS = {"sum": "add", "mean": "add", "prod": "multiply", "max": "maximum", "min": "minimum"}
 
 
@@ -56,7 +57,9 @@ def launch(problem: Lines, cpu: CPU, threads: int) -> Launch:
     inputs, length = len(problem.before.inputs), problem.length
     # Across lines, a task takes whole cache lines of each row.
     width = max(1 if problem.along else 256, pointwise.TASK_ELEMENTS // max(length, 1))
-    cut = Cut.of(1, problem.lines, width, elements=1)
+    items, order = count(problem.axes), tuple(range(len(problem.operands)))
+    few = not problem.along and problem.lines < _FEW_LINES and items * length >= pointwise.TASK_ELEMENTS
+    cut = Cut.of(1, problem.lines, problem.lines if few else width, elements=1, fixed=few)
     schedule, arguments = separate(
         Schedule(
             op=Pass.of(problem, problem.along, problem.length_fixed),
@@ -66,7 +69,6 @@ def launch(problem: Lines, cpu: CPU, threads: int) -> Launch:
             target=Layout.by_kind(problem.operands[-1], False),
         )
     )
-    items, order = count(problem.axes), tuple(range(len(problem.operands)))
     elements = items * problem.lines * (length + 32)
     cost = pointwise.cycles(problem.before, elements, cpu) * (1 if problem.kind in _COMBINERS else 3)
     return Launch(Passes(schedule), order, arguments + batch_arguments(problem.axes), items * cut.tasks, cost)
@@ -127,6 +129,7 @@ class Line:
     ) -> None:
         self.f, self.s, self.vectors, self.lines = f, s, vectors, lines
         self.before, self.after, self.target = before, after, target
+        self._tail = f.variable(f.value(0, vectors.type))
 
     def emit(self) -> None:
         {
@@ -153,7 +156,7 @@ class Line:
         total = self.f.variable(self.f.value(start, vectors.type))
         for row, column, filled in self._walk():
             combined = combine(total.get(), term(row, column, filled))
-            partial = self.s.along and filled is not self.vectors.width
+            partial = self._is_tail(filled)
             total.set(choose(vectors.first(self.f, filled), combined, total.get()) if partial else combined)
         return self._joined(vectors, total.get(), combine)
 
@@ -161,21 +164,31 @@ class Line:
         """The line's total, from that of each lane."""
         return vectors.fold(total, combine) if self.s.along else total
 
+    def _is_tail(self, filled: Index) -> bool:
+        return self.s.along and filled is not self.vectors.width
+
     def _keep(self, row: Index, column: Index, filled: Index, vector: Value) -> Value:
-        """The result's own memory holds what one pass leaves for the next."""
-        self.vectors.store(self.target.element(row, column), vector, filled)
+        """For the next pass, in the result's own memory. A tail is held, as it would be slow to load."""
+        if self._is_tail(filled):
+            self._tail.set(vector)
+        else:
+            self.vectors.store(self.target.element(row, column), vector, filled)
         return vector
 
     def _first_read(self, row: Index, column: Index, filled: Index) -> Value:
         return self._keep(row, column, filled, self.before.at(row, column).compute(self.vectors, filled))
 
     def _kept(self, row: Index, column: Index, filled: Index) -> Value:
+        if self._is_tail(filled):
+            return self._tail.get()
         return self.vectors.load(self.target.element(row, column), self.target.dtype, filled)
 
     def _finish(self, change: Callable[[Value], Value]) -> None:
         for row, column, filled in self._walk():
-            vector = change(self._kept(row, column, filled))
-            self._keep(row, column, filled, self.after.at(row, column).compute(self.vectors, filled, vector))
+            vector = self.after.at(row, column).compute(
+                self.vectors, filled, change(self._kept(row, column, filled))
+            )
+            self.vectors.store(self.target.element(row, column), vector, filled)
 
     def _length(self, like: Value) -> Value:
         return splat(self.f.value(self.s.terms).cast("sitofp", like.type.vector(0)), like.type.lanes)
@@ -230,7 +243,8 @@ class Line:
         for row, column, filled in self._walk():
             term = self.before.at(row, column).compute(self.vectors, filled)
             total.set(total.get() + wide.convert(term, self.vectors.dtype))
-            self._keep(row, column, filled, self.vectors.convert(total.get(), wide.dtype))
+            running = self.vectors.convert(total.get(), wide.dtype)
+            self.vectors.store(self.target.element(row, column), running, filled)
 
     def _softmax(self) -> None:
         shift = finite_or_zero(self._fold(self.vectors, -math.inf, maths.at_least, self._first_read))

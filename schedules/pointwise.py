@@ -158,7 +158,7 @@ class Cut(NamedTuple):
 
     def block(self, down: Index, across: Index) -> tuple[Index, Index, Index, Index]:
         """Its first row and column, and how many it has of each."""
-        row, column = down * self.height, across * self.width
+        row, column = down * self.height, 0 if self.blocks.columns == 1 else across * self.width
         return row, column, minimum(self.height, self.rows - row), minimum(self.width, self.columns - column)
 
 

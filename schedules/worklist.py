@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from ..codegen.builder import Function
 from ..codegen.kernel import Frame
-from ..codegen.values import WORD, Index, Value, minimum, select
+from ..codegen.values import WORD, Index, Value, ceil_div, minimum, select
 from .problem import Axis
 
 
@@ -27,10 +27,10 @@ class Worklist:
         self._origins = [frame.operand(index) for index in range(operands)]
         self.steps = [self._axes.word(1 + index) for index in range(operands)]  # along the innermost axis
 
-    def runs(self) -> Iterator[tuple[list[Value], Index]]:
-        """Where each item is one task: the addresses and length of each evenly spaced run of items."""
-        f, last, extent = self._f, self._frame.last, self._axes.word(0)
-        cursor, onward = f.variable(self._frame.first), f.variable(0)
+    def runs(self, tasks_each: Index = 1) -> Iterator[tuple[list[Value], Index]]:
+        """The addresses and length of each evenly spaced run of items."""
+        f, last, extent = self._f, ceil_div(self._frame.last, tasks_each), self._axes.word(0)
+        cursor, onward = f.variable(self._frame.first // tasks_each), f.variable(0)
         starts, length = [f.variable(origin) for origin in self._origins], f.variable(0)
         second = self._axes + minimum(self._rank - 1, 1) * (1 + len(starts)) * WORD
         for _ in f.repeat(lambda: cursor.get() < last):
@@ -52,8 +52,8 @@ class Worklist:
             yield [start.get() for start in starts], length.get()
             cursor.set(item + length.get())
 
-    def items(self) -> Iterator[list[Value]]:
-        for starts, length in self.runs():
+    def items(self, tasks_each: Index = 1) -> Iterator[list[Value]]:
+        for starts, length in self.runs(tasks_each):
             for item in self._f.range(length):
                 yield [start + item * step for start, step in zip(starts, self.steps, strict=True)]
 
@@ -62,10 +62,17 @@ class Worklist:
         if blocks == (1, 1):
             yield from ((addresses, 0, 0) for addresses in self.items())
             return
-        f = self._f
-        for task in f.range(self._frame.first, self._frame.last):
-            column = f.value(task) // blocks.rows
-            yield self._locate(column // blocks.columns), f.value(task) % blocks.rows, column % blocks.columns
+        f, first, each = self._f, self._frame.first, blocks.rows * blocks.columns
+        down, across = f.variable(first % blocks.rows), f.variable(first % each // blocks.rows)
+        left = f.variable(self._frame.last - first)
+        for addresses in self.items(each):
+            for _ in f.repeat(lambda: (across.get() < blocks.columns) & (left.get() > 0)):
+                yield addresses, down.get(), across.get()
+                wraps = down.get() + 1 >= blocks.rows
+                down.set(select(wraps, 0, down.get() + 1))
+                across.set(select(wraps, across.get() + 1, across.get()))
+                left.set(left.get() - 1)
+            across.set(0)
 
     def _locate(self, item: Value) -> list[Value]:
         f = self._f

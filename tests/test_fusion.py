@@ -53,7 +53,7 @@ def layer_norm(x):
         (lambda x: x * sg.sigmoid(x), [("pointwise", "silu")]),
         (lambda x: sg.exp(x) + sg.exp(x), [("pointwise", "exp", "add")]),
         (lambda x: (sg.tanh(x), x + sg.exp(x.graph.constant(BIAS) * 2))[1], [("pointwise", "add")]),
-        (lambda x: (x * x).sum((1, 2)), [("pointwise", "multiply"), ("reduce",)]),
+        (lambda x: (x * x).sum((1, 2)), [("reduce", "multiply"), ("reduce",)]),
         (lambda x: (x * x).sum(-1), [("reduce", "multiply")]),
         (
             lambda x: sg.tanh((x.reshape(-1, 40) @ W + BIAS).reshape(x.shape)),

@@ -3,12 +3,13 @@
 import gc
 import inspect
 import pickle
+import pydoc
 import sys
 import weakref
 
 import numpy as np
 import pytest
-from support import integers
+from support import integers, python
 
 import stratagemm as sg
 from stratagemm.frontends import shortcuts
@@ -77,7 +78,7 @@ def test_options_at_addresses_that_are_used_again():
     for turn in range(3 * shortcuts.MOST_ROUTES):
         subscripts = "".join(["ij->", ("ij", "ji")[turn % 3 % 2]])
         np.testing.assert_array_equal(sg.einsum(subscripts, Y), np.einsum(subscripts, Y))
-    assert len(sg.einsum.__self__.routes) <= shortcuts.MOST_ROUTES
+    assert len(sg.einsum.routes) <= shortcuts.MOST_ROUTES
     for scale in range(1, 9):
         weights = sg.pack(Y * scale)
         for _ in range(2):
@@ -104,4 +105,9 @@ def test_no_path_keeps_an_array():
 def test_an_operator_is_like_any_function(function):
     assert pickle.loads(pickle.dumps(function)) is function
     assert inspect.signature(function).parameters["target"].default == "llvm"
-    assert function.__doc__ == inspect.getdoc(shortcuts.plain(function))
+    assert "target:" in pydoc.plain(pydoc.render_doc(function))
+
+
+def test_an_operator_stays_the_same_key_once_it_is_native():
+    code = "kept = {sg.exp: 1}; [sg.exp(np.ones(3)) for _ in range(3)]; print(kept[sg.exp])"
+    assert python(code) == "1\n"

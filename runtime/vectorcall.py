@@ -1,0 +1,52 @@
+"""Objects whose calls go straight to native code. A class statement cannot make them."""
+
+import ctypes
+from ctypes import c_char_p, c_int, c_ssize_t, c_uint, c_void_p
+from typing import TypeVar, cast
+
+from ..codegen.values import WORD
+from .native import keep_for_ever, python_api
+
+Class = TypeVar("Class", bound=type)
+
+# From CPython's stable ABI.
+_HAVE_VECTORCALL, _MEMBERS_SLOT, _SSIZE_MEMBER, _READ_ONLY = 1 << 11, 72, 19, 1
+
+
+class _Member(ctypes.Structure):
+    _fields_ = (
+        ("name", c_char_p),
+        ("type", c_int),
+        ("offset", c_ssize_t),
+        ("flags", c_int),
+        ("doc", c_char_p),
+    )
+
+
+class _Slot(ctypes.Structure):
+    _fields_ = (("slot", c_int), ("value", ctypes.POINTER(_Member)))
+
+
+class _Specification(ctypes.Structure):
+    _fields_ = (
+        ("name", c_char_p),
+        ("size", c_int),
+        ("item_size", c_int),
+        ("flags", c_uint),
+        ("slots", ctypes.POINTER(_Slot)),
+    )
+
+
+def redirectable(base: Class) -> Class:
+    """The class with one more word in each object. Until `redirect` fills that, its `__call__` serves."""
+    members = (_Member * 2)(_Member(b"__vectorcalloffset__", _SSIZE_MEMBER, base.__basicsize__, _READ_ONLY))
+    name, slots = f"{base.__module__}.{base.__name__}".encode(), (_Slot * 2)(_Slot(_MEMBERS_SLOT, members))
+    specification = _Specification(name, base.__basicsize__ + WORD, 0, _HAVE_VECTORCALL, slots)
+    keep_for_ever(specification)
+    make = python_api("PyType_FromSpecWithBases", ctypes.py_object, c_void_p, ctypes.py_object)
+    return cast(Class, make(ctypes.addressof(specification), (base,)))
+
+
+def redirect(thing: object, address: int) -> None:
+    """To a function of the object, its arguments, their count with a flag in the top bit, and any names."""
+    c_void_p.from_address(id(thing) + type(thing).__basicsize__ - WORD).value = address
