@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 _PART_ELEMENTS = 2**15  # that are worth a task
 _ENOUGH_LINES = 64  # for any threads
-_FAR_BYTES, _NEAR_ROWS = 2**20, 64
+_ENOUGH_ACROSS, _LEAST_ROWS, _MOST_PARTS = 4096, 64, 256
 
 
 class LineJobs:
@@ -42,7 +42,7 @@ class LineJobs:
         fused = [member.op for member in region.members if member is not node]
         if not self.jobs.choose(self.name, node.op, problem, region).winner.generated:
             self._by_library(before, after, inputs, extras, result)
-        elif node.op == "reduce" and (size := _part_size(problem, inputs[0].dimensions[axis].stride)):
+        elif node.op == "reduce" and (size := _part_size(problem)):
             self._in_parts(problem, inputs, result, size, fused)
         else:
             self.jobs.append(
@@ -71,7 +71,8 @@ class LineJobs:
         node, axis, (parts, rest) = self.node, self.axis, divmod(whole.length, size)
         like = list(result.dimensions)
         like[axis] = Dimension(parts + bool(rest), 0, size_fixed=False)
-        partial = in_arena(node.dtype, like)
+        order = sorted(range(len(like)), key=lambda i: -abs(inputs[0].strides[i]))  # as the input lies
+        partial = in_arena(node.dtype, [like[i] for i in order]).unview(order, len(like))
         for first, number, length in ((0, parts, size), (parts, 1, rest))[: 1 + bool(rest)]:
             sources = [x.cut(axis, first * size, number, length) for x in inputs]
             target = partial.cut(axis, first, number, 1)
@@ -101,11 +102,15 @@ class LineJobs:
             self.jobs.pointwise(f"{name}.epilogue", after, [target, *extras], result, self.region.root)
 
 
-def _part_size(problem: Lines, stride: int) -> int:
+def _part_size(problem: Lines) -> int:
     """0 for one part. It depends on the shape alone, as the order of a sum must."""
     lines, length = problem.lines * count(problem.axes), problem.length
     if problem.along:
-        size = max(_PART_ELEMENTS, 2 ** math.ceil(math.log2(max(length, 1) / 256))) * (lines < _ENOUGH_LINES)
-    else:  # a pass down a tall matrix would fetch a little from each of many pages
-        size = max(_NEAR_ROWS, _PART_ELEMENTS // max(problem.lines, 1)) * (abs(stride) * length > _FAR_BYTES)
+        size = max(_PART_ELEMENTS, 2 ** math.ceil(math.log2(max(length, 1) / _MOST_PARTS))) * (
+            lines < _ENOUGH_LINES
+        )
+    else:
+        size = max(_LEAST_ROWS, _PART_ELEMENTS // max(lines, 1), length // _MOST_PARTS) * (
+            lines < _ENOUGH_ACROSS and count(problem.axes) < _ENOUGH_LINES
+        )
     return size if lines and length >= 2 * size else 0

@@ -7,20 +7,21 @@ import copy
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 from ..codegen import maths
-from ..codegen.builder import Function
+from ..codegen.builder import Function, Variable
 from ..codegen.formulas import FORMULAS
 from ..codegen.kernel import Frame, Kernel, Launch
-from ..codegen.values import Index, Value, choose, minimum
+from ..codegen.values import Index, Value, ceil_div, choose, maximum, minimum
 from ..codegen.vectors import Vectors, splat
 from ..core.cpus import CPU
 from ..core.dtypes import DType
 from . import pointwise
-from .matrix import Matrix, spans
+from .matrix import Matrix, spans, store_row
 from .numbers import Layout, assemble, late, separate
 from .pointwise import Cut, Expression, Fused
 from .problem import Lines, count
@@ -29,6 +30,7 @@ from .worklist import Worklist, batch_arguments
 REGISTERS = 4  # in each vector, so that a sum does not wait on itself
 BLOCK = 16  # vectors that are summed in their own precision, before they join the total
 _FEW_LINES = 8  # side by side. Each such count has its own kernel, which needs no masks
+_LEAST_LINES, _MOST_LINES = 256, 2048  # side by side in a task
 _COMBINERS = {"sum": "add", "mean": "add", "prod": "multiply", "max": "maximum", "min": "minimum"}
 
 
@@ -56,8 +58,9 @@ class Schedule(NamedTuple):
 def launch(problem: Lines, cpu: CPU, threads: int) -> Launch:
     inputs, length = len(problem.before.inputs), problem.length
     # Across lines, a task takes whole cache lines of each row.
-    width = max(1 if problem.along else 256, pointwise.TASK_ELEMENTS // max(length, 1))
     items, order = count(problem.axes), tuple(range(len(problem.operands)))
+    share = min(_MOST_LINES, max(_LEAST_LINES, ceil_div(items * problem.lines, threads * 2 * 64) * 64))
+    width = max(1 if problem.along else share, pointwise.TASK_ELEMENTS // max(length, 1))
     few = not problem.along and problem.lines < _FEW_LINES and items * length >= pointwise.TASK_ELEMENTS
     cut = Cut.of(1, problem.lines, problem.lines if few else width, elements=1, fixed=few)
     schedule, arguments = separate(
@@ -71,7 +74,9 @@ def launch(problem: Lines, cpu: CPU, threads: int) -> Launch:
     )
     elements = items * problem.lines * (length + 32)
     cost = pointwise.cycles(problem.before, elements, cpu) * (1 if problem.kind in _COMBINERS else 3)
-    return Launch(Passes(schedule), order, arguments + batch_arguments(problem.axes), items * cut.tasks, cost)
+    carries = 0 if problem.along or length <= BLOCK else 16 * (width + 64)
+    arguments += batch_arguments(problem.axes)
+    return Launch(Passes(schedule), order, arguments, items * cut.tasks, cost, carries)
 
 
 @dataclass(frozen=True)
@@ -89,13 +94,36 @@ class Passes(Kernel):
             before, after = s.before.bind(addresses[:inputs]), s.after.bind(addresses[inputs:-1])
             target = Matrix(addresses[-1], *s.target)
             stores_vectors = target.by_rows is True and not (s.op.along and s.op.kind == "cumsum")
-            wide = stores_vectors or (s.op.along and s.op.kind in _COMBINERS)
+            wide = stores_vectors or s.op.kind in _COMBINERS
             register = f.cpu.vector_bytes // max(4, s.before.formula.itemsize)
             vectors = Vectors(f.cpu, dtype, REGISTERS * register if wide else 1)
             _, first, _, lines = s.lines.block(0, block)
-            for used, line, filled in _lines(f, s.op, vectors, vectors.narrowed(register), lines):
-                place = (first + line, 0) if s.op.along else (0, first + line)
-                Line(f, s.op, used, before.at(*place), after.at(*place), target.at(*place), filled).emit()
+            for band in _bands(f, s.op, frame.scratch):
+                for used, line, filled in _lines(f, s.op, vectors, vectors.narrowed(register), lines):
+                    place = (first + line, 0) if s.op.along else (0, first + line)
+                    each = Line(f, s.op, used, before.at(*place), after.at(*place), target.at(*place), filled)
+                    each.emit(band and band._replace(carry=band.carry + line * _summed(s.op, dtype).itemsize))
+
+
+class Band(NamedTuple):
+    """`BLOCK` rows from `start` on, and where the totals of those before are kept."""
+
+    start: Index
+    carry: Value
+
+
+def _bands(f: Function, op: Pass, scratch: Value) -> Iterator[Band | None]:
+    """A pass down all the rows at once would fetch a little from each of many pages."""
+    if op.along or op.kind not in (*_COMBINERS, "cumsum"):
+        yield None
+        return
+    yield from (Band(start, scratch) for start in f.range(0, maximum(op.length, 1), BLOCK))
+
+
+def _summed(op: Pass, dtype: DType) -> DType:
+    """The totals of single precision are kept in double."""
+    rounds = dtype.kind in "fc" and op.kind in ("sum", "mean", "prod", "cumsum")
+    return np.promote_types(dtype, np.float64) if rounds else dtype
 
 
 def _lines(
@@ -131,13 +159,13 @@ class Line:
         self.before, self.after, self.target = before, after, target
         self._tail = f.variable(f.value(0, vectors.type))
 
-    def emit(self) -> None:
-        {
-            "cumsum": self._cumsum,
-            "softmax": self._softmax,
-            "layer_norm": self._norm,
-            "rms_norm": self._norm,
-        }.get(self.s.kind, self._reduce)()
+    def emit(self, band: Band | None = None) -> None:
+        if self.s.kind == "softmax":
+            self._softmax()
+        elif self.s.kind in ("layer_norm", "rms_norm"):
+            self._norm()
+        else:
+            self._accumulate(band)
 
     def _walk(self) -> Iterator[tuple[Index, Index, Index]]:
         """The row, column and element count of each vector."""
@@ -156,8 +184,8 @@ class Line:
         total = self.f.variable(self.f.value(start, vectors.type))
         for row, column, filled in self._walk():
             combined = combine(total.get(), term(row, column, filled))
-            partial = self._is_tail(filled)
-            total.set(choose(vectors.first(self.f, filled), combined, total.get()) if partial else combined)
+            tail = self._is_tail(filled)
+            total.set(choose(vectors.first(self.f, filled), combined, total.get()) if tail else combined)
         return self._joined(vectors, total.get(), combine)
 
     def _joined(self, vectors: Vectors, total: Value, combine: Callable[[Value, Value], Value]) -> Value:
@@ -193,58 +221,60 @@ class Line:
     def _length(self, like: Value) -> Value:
         return splat(self.f.value(self.s.terms).cast("sitofp", like.type.vector(0)), like.type.lanes)
 
-    def _summing(self) -> Vectors:
-        """Long sums of single precision are kept in double."""
-        dtype = self.vectors.dtype
-        sums = dtype.kind in "fc" and self.s.kind in ("sum", "mean", "cumsum")
-        return self.vectors._replace(dtype=np.promote_types(dtype, np.float64)) if sums else self.vectors
-
-    def _reduce(self) -> None:
-        kind, dtype, wide = self.s.kind, self.vectors.dtype, self._summing()
-        wide = wide.narrowed(1) if self.s.along else wide
+    def _accumulate(self, band: Band | None) -> None:
+        kind, dtype = self.s.kind, self.vectors.dtype
+        wide = self.vectors._replace(
+            dtype=_summed(self.s, dtype), width=1 if self.s.along else self.vectors.width
+        )
         total = self.f.variable(self.f.value(_identity(kind, dtype), wide.type))
-        for part in self._parts():
-            partial = wide.convert(wide.pick(part.combined(self.vectors), range(wide.width)), dtype)
-            total.set(FORMULAS[_COMBINERS[kind]](wide, total.get(), partial))
-        self._store_total(wide, total.get())
+        for _ in self.f.when(band.start > 0) if band else ():
+            assert band
+            total.set(band.carry.load(wide.type))
+        for part in [self._part(band.start, BLOCK)] if band else self._parts():
+            if kind == "cumsum":
+                part._run_on(wide, total)
+            else:
+                total.set(FORMULAS[_COMBINERS[kind]](wide, total.get(), part._combined(wide)))
+        for more in self.f.branch(band.start + BLOCK < self.s.length if band else False):
+            if band and more:
+                band.carry.store(total.get())
+            elif kind != "cumsum":
+                whole = total.get() / self._length(total.get()) if kind == "mean" else total.get()
+                result = wide._replace(dtype=dtype)
+                store_row(result, self.target, result.convert(whole, wide.dtype), self.lines)
+
+    def _in_own_dtype(self) -> bool:
+        """Whether the parts of a rounded total are short enough to be summed as they are."""
+        return self.s.kind != "prod"
 
     def _parts(self) -> Iterator["Line"]:
-        """They bound the rounding error, and none waits for the one before."""
-        along, length = self.s.along, self.s.length
-        rounds = self.vectors.dtype.kind in "fc" and self.s.kind in ("sum", "mean")
-        whole = self.s.kind == "prod" or (along and not rounds)
-        step = 2**62 if whole else BLOCK * (self.vectors.width if along else 1)
-        for start in self.f.range(0, length, step):
-            part = copy.copy(self)
-            part.s = self.s._replace(length=minimum(length - start, step))
-            part.before = self.before.at(*((0, start) if along else (start, 0)))
-            yield part
+        step = BLOCK * self.vectors.width
+        if self.vectors.dtype.kind in "fc" and self.s.kind in ("sum", "mean") and self._in_own_dtype():
+            return (self._part(start, step) for start in self.f.range(0, self.s.length, step))
+        return iter([self])
 
-    def combined(self, vectors: Vectors) -> Value:
-        """All of its elements, in the dtype of `vectors`."""
-        kind, dtype = self.s.kind, self.vectors.dtype
-        return self._fold(
-            vectors,
-            _identity(kind, dtype),
-            lambda x, y: FORMULAS[_COMBINERS[kind]](vectors, x, y),
-            lambda row, column, filled: vectors.convert(
-                self.before.at(row, column).compute(self.vectors, filled), dtype
-            ),
-        )
+    def _part(self, start: Index, most: int) -> "Line":
+        part, place = copy.copy(self), (0, start) if self.s.along else (start, 0)
+        part.s = self.s._replace(length=minimum(self.s.length - start, most))
+        part.before, part.target = self.before.at(*place), self.target.at(*place)
+        return part
 
-    def _store_total(self, wide: Vectors, total: Value) -> None:
-        total = total / self._length(total) if self.s.kind == "mean" else total
-        result = wide._replace(dtype=self.vectors.dtype)
-        result.store(self.target.address, result.convert(total, wide.dtype), self.lines)
+    def _read(self, vectors: Vectors, row: Index, column: Index, filled: Index) -> Value:
+        return vectors.convert(self.before.at(row, column).compute(self.vectors, filled), self.vectors.dtype)
 
-    def _cumsum(self) -> None:
-        wide = self._summing()
-        total = self.f.variable(self.f.value(0, wide.type))
+    def _combined(self, wide: Vectors) -> Value:
+        kind = self.s.kind
+        vectors = self.vectors if self._in_own_dtype() else self.vectors._replace(dtype=wide.dtype)
+        combine, read = partial(FORMULAS[_COMBINERS[kind]], vectors), partial(self._read, vectors)
+        total = self._fold(vectors, _identity(kind, wide.dtype), combine, read)
+        return wide.convert(vectors.pick(total, range(wide.width)), vectors.dtype)
+
+    def _run_on(self, wide: Vectors, total: Variable) -> None:
         for row, column, filled in self._walk():
-            term = self.before.at(row, column).compute(self.vectors, filled)
-            total.set(total.get() + wide.convert(term, self.vectors.dtype))
-            running = self.vectors.convert(total.get(), wide.dtype)
-            self.vectors.store(self.target.element(row, column), running, filled)
+            total.set(total.get() + self._read(wide, row, column, filled))
+            self.vectors.store(
+                self.target.element(row, column), self.vectors.convert(total.get(), wide.dtype), filled
+            )
 
     def _softmax(self) -> None:
         shift = finite_or_zero(self._fold(self.vectors, -math.inf, maths.at_least, self._first_read))

@@ -99,12 +99,13 @@ def _gathered(vectors: Vectors, source: Matrix, count: Index) -> Value:
     return vectors.convert(resize(join(elements), stored.type.lanes), source.dtype)
 
 
-def store_row(vectors: Vectors, target: Matrix, vector: Value, count: int) -> None:
+def store_row(vectors: Vectors, target: Matrix, vector: Value, count: Index) -> None:
     if target.by_rows is True:
         vectors.store(target.address, vector, count)
         return
-    for column in range(count):
-        vectors.narrowed(1).store(target.element(0, column), vectors.pick(vector, [column]), 1)
+    for column in range(vectors.width):
+        for _ in vector.function.when(column < count):
+            vectors.narrowed(1).store(target.element(0, column), vectors.pick(vector, [column]), 1)
 
 
 def load_transposing(vectors: Vectors, source: Matrix, rows: int, columns: Index) -> list[Value]:
@@ -120,7 +121,7 @@ def load_transposing(vectors: Vectors, source: Matrix, rows: int, columns: Index
 def pack(f: Function, vectors: Vectors, source: Matrix, target: Matrix, rows: Index, columns: Index) -> None:
     """Converts any matrix into contiguous rows. Each of those has room for a whole number of vectors."""
     for case in f.cases(source.by_rows, source.T.by_rows):
-        if case == 0 or (case == 2 and source.dtype != vectors.dtype):
+        if case == 0 or (case == 2 and (source.dtype != vectors.dtype or source.dtype.itemsize < 8)):
             for row in f.range(rows):
                 for column, count in spans(f, columns, vectors.width, 1 if case else MAX_STRIP_VECTORS):
                     start = (source if case else source.known_by_rows()).at(row, column)

@@ -13,7 +13,7 @@ from ..codegen.kernel import CACHE_LINE, Frame, Kernel, Launch
 from ..codegen.values import I64, Index, Size, Value, ceil_div, maximum, minimum, select
 from ..codegen.vectors import GRANULE_BYTES, Vectors
 from ..core.cpus import CPU
-from .matrix import Matrix, load_row, spans, transpose
+from .matrix import Matrix, load_row, spans, store_row, transpose
 from .numbers import Layout, assemble, late, separate
 from .problem import Operand, Pointwise, count
 from .worklist import Blocks, Worklist, batch_arguments
@@ -59,10 +59,12 @@ class Fused(NamedTuple):
         return Expression(self.formula, tuple(Matrix(address, *layout) for address, layout in pairs))
 
 
-def vectors_for(cpu: CPU, formula: Formula, target: Matrix, columns: Index) -> Vectors:
+def vectors_for(
+    cpu: CPU, formula: Formula, target: Matrix, columns: Index, scatters: bool = False
+) -> Vectors:
     """Several registers wide, so that the steps of a long formula overlap."""
     width = cpu.vector_bytes // formula.itemsize * (4 if 8 <= formula.cycles < 100 else 2)
-    vectors = Vectors(cpu, target.dtype, width if target.by_rows is True else 1)
+    vectors = Vectors(cpu, target.dtype, width if target.by_rows is True else 4 if scatters else 1)
     return vectors.narrowed(columns) if isinstance(columns, int) else vectors
 
 
@@ -70,7 +72,7 @@ def apply(
     f: Function, expression: Expression, target: Matrix, rows: Index, columns: Index, long: bool = False
 ) -> None:
     """Rows that may be `long` take more code, for a loop that is unrolled and stores whole cache lines."""
-    vectors = vectors_for(f.cpu, expression.formula, target, columns)
+    vectors = vectors_for(f.cpu, expression.formula, target, columns, long)
     long = long and target.by_rows is True and expression.formula.cycles < 8
     for row in f.range(rows):
         line, results = expression.at(row, 0), target.at(row, 0)
@@ -87,8 +89,8 @@ def apply(
                     load_row(vectors._replace(dtype=x.dtype), x, filled) if known is None else known
                     for x, known in inputs
                 ]
-                vectors.store(
-                    results.element(0, start + first), line.formula.evaluate(vectors, loaded), filled
+                store_row(
+                    vectors, results.at(0, start + first), line.formula.evaluate(vectors, loaded), filled
                 )
 
         if not long:

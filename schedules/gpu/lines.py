@@ -71,8 +71,8 @@ class SharedLine(Line):
     def _walk(self) -> Iterator[tuple[Index, Index, Index]]:
         return ((0, at, 1) for at in self.f.range(ptx.thread(self.f) % self.team, self.s.length, self.team))
 
-    def _reduce(self) -> None:
-        self._store_total(self._summing(), self.combined(self._summing()))
+    def _in_own_dtype(self) -> bool:
+        return False
 
     def _joined(self, vectors: Vectors, total: Value, combine: Callable[[Value, Value], Value]) -> Value:
         total = ptx.warp_total(total, combine) if self.team > 1 else total
