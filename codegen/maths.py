@@ -254,26 +254,26 @@ def sine(x: Value, cosine: bool = False) -> Value:
         r = fma(n, -part, r)
     tail = polynomial(r * r - 1.25, _fit(_sine_tail, 1.25, 1.25, form.sine_terms))
     sign = _bits(shifted).shifted("shl", x.type.bits - 1) ^ (0 if cosine else _bits(x) ^ _bits(size))
-    result = (_bits(fma(tail, r * r * r, r)) ^ sign).cast("bitcast", x.type)
-    return _unless(size > form.sine_limit, result, name, x)
+    usual, large = (_bits(fma(tail, r * r * r, r)) ^ sign).cast("bitcast", x.type), size > form.sine_limit
+    result = f.variable(usual)
+    for _ in f.when(large.cast("bitcast", Type(f"i{x.type.lanes}")).compare("ne", 0)):
+        result.set(choose(large, from_libm(name, x), usual))
+    return result.get()
 
 
 def power(x: Value, y: Value) -> Value:
     """Within 1 epsilon, relative. In float32 it is exp(y log x), with the product made in float64."""
     if x.type.bits == 64 or x.function.cpu.is_gpu:
         return from_libm("pow", x, y)
-    wide_x, wide_y = (each.cast("fpext", Type("double", x.type.lanes)) for each in (x, y))
-    usual = (x > 0) & (x < math.inf) & (intrinsic("fabs", y) < math.inf)
-    return _unless(~usual, exp(wide_y * log(wide_x)).cast("fptrunc", x.type), "pow", x, y)
-
-
-def _unless(rare: Value, usual: Value, name: str, *arguments: Value) -> Value:
-    """The C library's function in the rare lanes. It is not called if there are none."""
-    f = usual.function
-    result = f.variable(usual)
-    for _ in f.when(rare.cast("bitcast", Type(f"i{rare.type.lanes}")).compare("ne", 0)):
-        result.set(choose(rare, from_libm(name, *arguments), usual))
-    return result.get()
+    size, f = intrinsic("fabs", x), x.function
+    wide_size, wide_y = (each.cast("fpext", Type("double", x.type.lanes)) for each in (size, y))
+    result = exp(wide_y * log(wide_size)).cast("fptrunc", x.type)
+    whole = rounded("rint", y).compare("eq", y)
+    is_one = y.compare("eq", 0) | x.compare("eq", 1) | x.compare("eq", -1) & whole
+    result = choose(is_one, f.value(1, x.type), result)
+    odd = whole & rounded("rint", y * 0.5).compare("ne", y * 0.5)
+    result = choose(odd, intrinsic("copysign", result, x), result)
+    return choose((x < 0) & (x > -math.inf) & ~whole, f.value(math.nan, x.type), result)
 
 
 def rounded(how: str, x: Value) -> Value:

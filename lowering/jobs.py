@@ -1,5 +1,6 @@
 """Turns each region, with the tensors of one call, into the jobs that compute it."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -41,6 +42,8 @@ from .tensors import (
     pointwise_of,
     product_of,
 )
+
+_LEAST_REREAD = 4096  # elements of a result
 
 
 @dataclass(frozen=True)
@@ -135,6 +138,12 @@ class JobList:
         like: Value,
         triangle: int = 0,
     ) -> None:
+        sources = [
+            self.copy(f"{name}.gathered", x, in_arena(x.dtype, x.dimensions), like)
+            if _is_reread(x, result)
+            else x
+            for x in sources
+        ]
         tensors = [*(source.stretched(result.dimensions) for source in sources), result]
         op, fused = "pointwise" if formula.steps else "copy", formula.ops
         problem = (
@@ -254,6 +263,13 @@ class JobList:
 def segments_of(tensors: Sequence[Tensor]) -> Segments:
     weights, offsets = tensors[1].dimensions[0], tensors[-1]
     return Segments(offsets.dtype, offsets.strides[0], weights.stride * (weights.size > 1))
+
+
+def _is_reread(source: Tensor, result: Tensor) -> bool:
+    """Whether it is broadcast, and would have to be gathered again each time."""
+    strides = [abs(side.stride) for side in source.dimensions if side.size > 1 and side.stride]
+    often = math.prod(result.shape) >= max(_LEAST_REREAD, 8 * math.prod(source.shape))
+    return often and bool(strides) and strides[-1] > source.dtype.itemsize and _has_contiguous_rows(result)
 
 
 def _has_contiguous_rows(x: Tensor) -> bool:

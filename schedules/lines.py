@@ -15,7 +15,7 @@ import numpy as np
 from ..codegen import maths
 from ..codegen.builder import Function, Variable
 from ..codegen.formulas import FORMULAS
-from ..codegen.kernel import Frame, Kernel, Launch
+from ..codegen.kernel import CACHE_LINE, Frame, Kernel, Launch
 from ..codegen.values import Index, Value, ceil_div, choose, maximum, minimum
 from ..codegen.vectors import Vectors, splat
 from ..core.cpus import CPU
@@ -171,7 +171,17 @@ class Line:
         """The row, column and element count of each vector."""
         if self.s.along:
             return ((0, start, filled) for start, filled in spans(self.f, self.s.length, self.vectors.width))
-        return ((row, 0, self.lines) for row in self.f.range(self.s.length))
+        return self._walk_down()
+
+    def _walk_down(self) -> Iterator[tuple[Index, Index, Index]]:
+        """The CPU's own prefetching does not follow it."""
+        for row in self.f.range(self.s.length):
+            for x in self.before.inputs:
+                for offset in range(
+                    0, self.vectors.width * x.dtype.itemsize * (x.by_rows is True), CACHE_LINE
+                ):
+                    (x.element(row + BLOCK, 0) + offset).prefetch()
+            yield row, 0, self.lines
 
     def _fold(
         self,
