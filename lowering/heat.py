@@ -49,7 +49,7 @@ def _saving(job: Job) -> float:
         gains = not (product.exact or product.triangle) and has_short_rows(
             product.rows, product.columns, product.axes
         )
-        return gains * count(product.axes) * (product.rows + 2) * _ROW
+        return gains * count(product.axes) * (product.rows + 2) * (_ROW + product.formula.cycles)
     if isinstance(product, Lines):
         gains = product.along and not product.length_fixed and product.length <= MOST_EXACT
         return gains * count(product.axes) * product.lines * _ROW

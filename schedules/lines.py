@@ -16,7 +16,7 @@ from ..codegen import maths
 from ..codegen.builder import Function, Variable
 from ..codegen.formulas import FORMULAS
 from ..codegen.kernel import CACHE_LINE, Frame, Kernel, Launch
-from ..codegen.values import Index, Value, ceil_div, choose, maximum, minimum
+from ..codegen.values import Index, Value, ceil_div, choose, maximum, minimum, select
 from ..codegen.vectors import Vectors, splat
 from ..core.cpus import CPU
 from ..core.dtypes import DType
@@ -174,13 +174,15 @@ class Line:
         return self._walk_down()
 
     def _walk_down(self) -> Iterator[tuple[Index, Index, Index]]:
-        """The CPU's own prefetching does not follow it."""
+        """The CPU's own prefetching does not follow it through short rows."""
         for row in self.f.range(self.s.length):
             for x in self.before.inputs:
                 for offset in range(
                     0, self.vectors.width * x.dtype.itemsize * (x.by_rows is True), CACHE_LINE
                 ):
-                    (x.element(row + BLOCK, 0) + offset).prefetch()
+                    (
+                        x.element(row + select(x.row_stride < pointwise.LONG_ROW_BYTES, BLOCK, 0), 0) + offset
+                    ).prefetch()
             yield row, 0, self.lines
 
     def _fold(
