@@ -33,6 +33,8 @@ TALL = 1024
 LEAST_PREPACKED_BYTES, MOST_DUPLICATED_BYTES = 2048, 2**20
 SHORT_PANEL_ROWS = 48  # enough for packing a transposed A to use whole cache lines
 TALL_PANEL_BYTES = 3 * 2**20
+FAR_BYTES = 24 * 2**20  # of A and C, which then leave the last cache between two groups of strips
+LONG_A_ROW_BYTES = 1024
 GATHERED_SIDE = 512  # of a task whose sums wait in scratch for the next block of k
 STREAMS = 8  # rows of B read side by side: as many as the CPU prefetches, and as L1 has ways
 SHORT_ROW_BYTES = 4096  # too short for the CPU's own prefetching to get going
@@ -78,6 +80,11 @@ def _b_bytes(product: Product) -> int:
 def is_tall(product: Product) -> bool:
     """Long lists of short rows come in every length, and one kernel does as well for all."""
     return product.m >= TALL and product.n * product.k <= TALL
+
+
+def _is_far(product: Product) -> bool:
+    m, n, k = product.m, product.n, product.k
+    return min(n, k) >= 2 * MIN_DEPTH and m * (n + k) * product.dtype.itemsize >= FAR_BYTES
 
 
 def _fits_l1(size: int, cpu: CPU) -> bool:
@@ -212,7 +219,7 @@ class Nest:
         near = (
             product.layout_fixed and 0 < abs(a.column_stride) * kc <= cpu.l1_bytes
         )  # then any stride will do
-        self.pack_a = a.dtype != product.dtype or not (a.by_rows or near)
+        self.pack_a = a.dtype != product.dtype or not (a.by_rows or near) or _is_far(product)
         self.pack_b, self.streaming = reading is Reading.PACKED, reading is Reading.STREAMED
 
         self.prepacked, dtypes = None, (a.dtype, product.b.dtype, product.dtype)
@@ -305,8 +312,15 @@ class Nest:
         short_tiles = product.b_fixed and product.k < 64
         near_c = self.m_fixed and product.m * product.n * product.dtype.itemsize <= self.cpu.l2_bytes
         next_block = bool(self.prepacked) and self.tallest > 2 and size > self.cpu.l1_bytes
+        row_bytes = self.kc * product.a.dtype.itemsize
+        long = row_bytes >= LONG_A_ROW_BYTES
+        next_a = long and product.m * row_bytes > self.cpu.l2_bytes and not self.pack_a
         return Prefetching(
-            late(fetches * lines * CACHE_LINE, self.whole), not (short_tiles or near_c), None, next_block
+            late(fetches * lines * CACHE_LINE, self.whole),
+            not (short_tiles or near_c),
+            None,
+            next_block,
+            late(next_a, self.m_fixed or (product.b_fixed and not long)),
         )
 
 

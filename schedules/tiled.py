@@ -42,8 +42,9 @@ from .tile import (
 )
 from .worklist import Blocks, Worklist
 
-# Of a row-major B are packed across all strips at once: few streams to read, long runs to write.
+# Rows of a row-major B that are packed across all strips at once: few streams to read, long runs to write.
 SWEEP_ROWS = 8
+A_LINES = 4  # of each row
 SHORT_EPILOGUE = 4  # cycles for each vector
 
 
@@ -64,6 +65,7 @@ class Prefetching(NamedTuple):
     c: bool  # each tile's part of C, as the tile starts
     b_ahead: Index | None  # a streamed B, so many bytes ahead, by the inner loop
     next_block: bool = False  # of a prepacked B, by the inner loop
+    next_a: Index = 0  # the start of the next rows of A, which sets the CPU's own prefetching going
 
 
 class Schedule(NamedTuple):
@@ -176,6 +178,11 @@ class Task:
                 ):
                     width = self._width(column, size)
                     self._prefetch(self.c.at(row, column), height, size)
+                    for _ in f.when(select(s.prefetching.next_a > 0, strip + 2 - group[1], 0) > 0):
+                        for line in range(height * A_LINES):
+                            (
+                                a.element(row + height + line // A_LINES, 0) + line % A_LINES * CACHE_LINE
+                            ).prefetch()
                     streams = self._next_block(
                         start, column, size, tile - panel[0], panel, group, depth, last
                     )
