@@ -49,7 +49,7 @@ def entry_with(weights: PackedWeights, op: Op, target: TargetLike, *arguments: A
     """For arguments that include packed weights. They keep the function, so that it does not keep them."""
     key = op, target if isinstance(target, str) else Target.parse(target), *arguments
     if key not in weights.kept:
-        weights.kept[key] = _new_entry(op, target, *arguments)
+        weights.kept.setdefault(key, _new_entry(op, target, *arguments))  # a route may rely on the first
     function: Callable[..., Any] = weights.kept[key]
     return function
 

@@ -12,9 +12,10 @@ from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
 
+from ..core.errors import Error
 from ..core.packing import PackedWeights
 from ..core.target import Target
-from ..runtime import native, vectorcall
+from ..runtime import front, native, vectorcall
 from ..runtime.front import Route
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -49,7 +50,7 @@ class Call(NamedTuple):
 
 def operator(function: Function) -> Function:
     """The function must pass its arrays on without looking at them."""
-    return cast(Function, Operator(function))
+    return cast(Function, _Waiting(function))
 
 
 def plain(function: Any) -> Any:
@@ -62,15 +63,9 @@ class Operator:
     __name__: str
 
     def __init__(self, function: Callable[..., Any]) -> None:
-        functools.update_wrapper(self, function)
-        self.function, self.learn = function, self._learn
+        functools.update_wrapper(cast(Any, self), function)
+        self.function = function
         self.routes: dict[bytes, Route | None] = {}
-
-    def __call__(self, /, *positional: Any, **named: Any) -> Any:
-        """Serves until something has needed the runtime."""
-        if native.loaded:
-            vectorcall.redirect(self, native.loaded.front)
-        return self.function(*positional, **named)
 
     def __get__(self, instance: object, owner: object = None) -> "Operator":
         """With this, `help` takes it for a function."""
@@ -82,9 +77,17 @@ class Operator:
     def __repr__(self) -> str:
         return f"<operator {self.__name__}>"
 
-    def _learn(self, /, *positional: Any, **named: Any) -> Route | None:
+    def learn(self, /, *positional: Any, **named: Any) -> Any:
+        """Makes the call, and keeps a route for those like it."""
         if len(self.routes) >= MOST_ROUTES:
             self.routes.clear()
+        # Another thread may be changing a list, and the key and the route must agree.
+        arguments = [x.copy() if type(x) is list else x for x in (*positional, *named.values())]
+        key = front.key(len(positional), list(named), arguments)
+        self.routes[key] = self._route(arguments, list(named))
+        return self.function(*positional, **named)
+
+    def _route(self, arguments: list[Any], names: list[str]) -> Route | None:
         numbers: dict[int, int] = {}
         others: list[Any] = []
 
@@ -95,23 +98,37 @@ class Operator:
             numbers[id(stand_in := np.empty(0))] = len(numbers)  # one array may be given twice
             return stand_in
 
-        def opened(argument: Any) -> Any:
-            return (
-                type(argument)(map(taken, argument)) if type(argument) in (tuple, list) else taken(argument)
-            )
-
-        positional, options = tuple(map(opened, positional)), {key: opened(x) for key, x in named.items()}
+        arguments = [type(x)(map(taken, x)) if type(x) in (tuple, list) else taken(x) for x in arguments]
         if not numbers or not all(isinstance(thing, _UNCHANGING) for thing in others):
             return None
-        call = self.function(*positional, **options | {"target": Routing(options.get("target", "llvm"))})
+        count = len(arguments) - len(names)
+        options = dict(zip(names, arguments[count:], strict=True))
+        try:
+            call = self.function(
+                *arguments[:count], **options | {"target": Routing(options.get("target", "llvm"))}
+            )
+        except (Error, TypeError):  # the call is wrong, or has an array for an option
+            return None
         things = () if call is None else (*call.inputs, call.out)
         if numbers.keys() - map(id, things) or not all(x is None or type(x) is np.ndarray for x in things):
             return None
         passed = tuple([numbers.get(id(thing), thing) for thing in things])
         if not any(type(thing) is PackedWeights for thing in others):
-            return Route(call.entry, passed, (*named, *others))
+            return Route(call.entry, passed, (*names, *others))
         # Weights keep their own entries, and their routes must neither keep nor outlive them.
         held = [
             weakref.ref(x, lambda _: self.routes.clear()) if type(x) is PackedWeights else x for x in others
         ]
-        return Route(weakref.proxy(call.entry), passed, (*named, *held))
+        return Route(weakref.proxy(call.entry), passed, (*names, *held))
+
+
+class _Waiting(Operator):
+    """An operator until something has needed the runtime."""
+
+    __slots__ = ()
+
+    def __call__(self, /, *positional: Any, **named: Any) -> Any:
+        if native.loaded:
+            vectorcall.redirect(self, native.loaded.front)
+            self.__class__ = Operator  # type: ignore[assignment]
+        return self.function(*positional, **named)

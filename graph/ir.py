@@ -18,7 +18,7 @@ from .value import VIEWS, Value
 if TYPE_CHECKING:
     import networkx
 
-MAX_INPUTS_AND_OUTPUTS = 4096
+MAX_INPUTS_AND_OUTPUTS, MAX_NODES = 4096, 500_000
 
 
 class Condition(NamedTuple):
@@ -116,6 +116,7 @@ class Graph:
     def add(
         self, op: str, operands: tuple[Value, ...], shape: Shape, dtype: DType, **attributes: Any
     ) -> Value:
+        check_node_count(len(self.nodes) + 1)
         self.nodes.append(Value(self, op, operands, attributes, shape, dtype))
         return self.nodes[-1]
 
@@ -210,6 +211,11 @@ class Graph:
             raise ArgumentError(f"the graph already has {role} named {name!r}")
         if len(self.inputs) + len(self.outputs) >= MAX_INPUTS_AND_OUTPUTS:
             raise ArgumentError(f"a graph takes at most {MAX_INPUTS_AND_OUTPUTS} inputs and outputs")
+
+
+def check_node_count(count: int) -> None:
+    if count > MAX_NODES:
+        raise ArgumentError(f"a graph takes at most {MAX_NODES:,} nodes")
 
 
 def display(name: str) -> str:

@@ -6,6 +6,7 @@ from typing import Any, Concatenate, ParamSpec
 
 import numpy as np
 
+from ..core.dtypes import SHORT_FLOATS
 from ..core.errors import ArgumentError, DTypeError
 from ..core.sizes import show
 from . import layout, pointwise
@@ -31,19 +32,28 @@ def reduce(x: Value, kind: str, axis: Any = None, keepdims: bool = False) -> Val
     axes = sorted(range(x.ndim) if axis is None else layout.as_axes(axis, x.ndim, kind))
     if x.dtype.kind == "c" and kind not in ("sum", "mean"):
         raise DTypeError(f"{kind} does not take {x.dtype}")
-    dtype, x = x.dtype, pointwise.widen(x)
-    x = _floating(x) if kind == "mean" else x if kind in ("max", "min") else _widened(x)
-    kept = tuple(1 if position in axes else size for position, size in enumerate(x.shape))
-    while axes:  # each run of neighbouring axes is reduced as one
+    dtype, kept = x.dtype, tuple(1 if position in axes else size for position, size in enumerate(x.shape))
+    if kept != x.shape or dtype not in SHORT_FLOATS:
+        x = pointwise.widen(x)
+        x = _floating(x) if kind == "mean" else x if kind in ("max", "min") else _in_64_bits(x)
+    x = layout.reshape(_in_passes(x, kind, list(axes)), kept)
+    return pointwise.narrow(x if keepdims else layout.squeeze(x, axes), dtype)
+
+
+def _in_passes(x: Value, kind: str, axes: list[int]) -> Value:
+    """Each run of neighbouring axes is reduced as one."""
+    terms, divides = layout.element_count([x.shape[axis] for axis in axes]), False
+    while axes:
         last = first = axes.pop()
         while axes and axes[-1] == first - 1 and not _is_worth_a_pass(x, last):
             first = axes.pop()
+        if axes and kind == "mean":  # a mean of means would not be exact for whole numbers
+            kind, divides = "sum", True
         before, after = x.shape[:first], x.shape[last + 1 :]
         x = layout.reshape(x, (*before, layout.element_count(x.shape[first : last + 1]), *after))
         if x.shape[first] != 1:
             x = x.graph.add("reduce", (x,), (*before, 1, *after), x.dtype, kind=kind, axis=first)
-    x = layout.reshape(pointwise.narrow(x, dtype), kept)
-    return x if keepdims else layout.squeeze(x, list(range(len(kept))) if axis is None else axis)
+    return x / terms if divides else x
 
 
 def _is_worth_a_pass(x: Value, axis: int) -> bool:
@@ -54,7 +64,7 @@ def _is_worth_a_pass(x: Value, axis: int) -> bool:
 
 @_via_float32
 def cumsum(x: Value, axis: int | None = None) -> Value:
-    return _along("cumsum", _widened(x.reshape(-1) if axis is None else x), 0 if axis is None else axis)
+    return _along("cumsum", _in_64_bits(x.reshape(-1) if axis is None else x), 0 if axis is None else axis)
 
 
 @_via_float32
@@ -112,6 +122,6 @@ def _real(op: str, x: Value) -> Value:
     return _floating(x)
 
 
-def _widened(x: Value) -> Value:
+def _in_64_bits(x: Value) -> Value:
     """NumPy sums narrow integers in 64 bits."""
     return x if x.dtype.kind in "fc" else pointwise.cast(x, np.uint64 if x.dtype.kind == "u" else np.int64)

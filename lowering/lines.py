@@ -58,7 +58,7 @@ class LineJobs:
         guide = max(range(inputs), key=lambda i: sum(map(bool, tensors[i].strides))) if reduces else -1
         line = Axis(like[axis].size, tuple(tensor.strides[axis] for tensor in tensors))
         others, outer = innermost(tensors, without=axis, guide=guide)
-        alone = all(dimension.trivial for position, dimension in enumerate(like) if position != axis)
+        alone = all(dimension.size == 1 for position, dimension in enumerate(like) if position != axis)
         along = alone or (abs(line.strides[guide]) <= abs(others.strides[guide]) and not like[axis].trivial)
         stack = Loops.of(tensors, *((others, line) if along else (line, others)), outer)
         sizes = line.extent, like[axis].size_fixed, others.extent
@@ -67,9 +67,8 @@ class LineJobs:
     def _in_parts(
         self, whole: Lines, inputs: list[Tensor], result: Tensor, size: int, fused: list[str]
     ) -> None:
-        """Each part of a mean is over the whole length, so that they add up."""
         node, axis, (parts, rest) = self.node, self.axis, divmod(whole.length, size)
-        like = list(result.dimensions)
+        like, kind = list(result.dimensions), "sum" if self.kind == "mean" else self.kind
         like[axis] = Dimension(parts + bool(rest), 0, size_fixed=False)
         order = sorted(range(len(like)), key=lambda i: -abs(inputs[0].strides[i]))  # as the input lies
         partial = in_arena(node.dtype, [like[i] for i in order]).unview(order, len(like))
@@ -77,13 +76,13 @@ class LineJobs:
             sources = [x.cut(axis, first * size, number, length) for x in inputs]
             target = partial.cut(axis, first, number, 1)
             target = target.having((*target.dimensions[: axis + 1], UNIT, *target.dimensions[axis + 2 :]))
-            problem = self._problem(self.kind, whole.before, self.plain, sources, target, axis + 1)
-            problem = replace(problem, terms=whole.length)
+            problem = self._problem(kind, whole.before, self.plain, sources, target, axis + 1)
             self.jobs.append(
                 f"{self.name}.parts", node.op, problem, [*sources, target], target, node, fused=fused
             )
-        kind = "sum" if self.kind == "mean" else self.kind
-        problem = self._problem(kind, self.plain, self.plain, [partial], result, axis)
+        problem = replace(
+            self._problem(self.kind, self.plain, self.plain, [partial], result, axis), terms=whole.length
+        )
         self.jobs.append(self.name, node.op, problem, [partial, result], result, node, self.region)
 
     def _by_library(

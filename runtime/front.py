@@ -4,8 +4,11 @@ Its key holds each argument's type, and a float's value or any other's address. 
 one level deep. Arrays are only counted, since the entry looks at them.
 """
 
-from collections.abc import Iterator
+import struct
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from ..codegen.builder import Function, Unit
 from ..codegen.values import I64, PTR, WORD, Index, Value, equal, select
@@ -22,8 +25,21 @@ class Route(NamedTuple):
     keeps: object  # all that the key has the address of
 
 
+def key(count: int, names: Sequence[str], arguments: Sequence[Any]) -> bytes:
+    """As the native code makes it. The first `count` arguments are positional."""
+    words = [count]
+    for position, argument in enumerate(arguments):
+        opened = type(argument) in (tuple, list)
+        words += [id(names[position - count])] if position >= count else []
+        words += [id(type(argument)), len(argument)] if opened else []
+        for thing in argument if opened else [argument]:
+            word = struct.unpack("Q", struct.pack("d", thing))[0] if type(thing) is float else id(thing)
+            words += [id(type(thing)), word][: 1 + (type(thing) is not np.ndarray)]
+    return struct.pack(f"{len(words)}Q", *words)
+
+
 def define(unit: Unit) -> None:
-    """An operator has a dict of `routes`, a Python `function`, and `learn`, which gives a route or None."""
+    """An operator has a dict of `routes`, and a Python `function`. `learn` takes the calls with new keys."""
     Front(unit.function(FRONT, PTR, [PTR, PTR, I64, PTR])).emit()
 
 
@@ -37,9 +53,10 @@ class Front:
 
     def emit(self) -> None:
         f, route = self.f, self._find_route()
-        for _ in f.when(equal(route, capi.known(f, "None"))):
-            capi.call(f, "Py_DecRef", route)
-            self._leave(self._call("function"))
+        for case in f.cases(equal(route, 0), equal(route, capi.known(f, "None"))):
+            if case < 2:
+                self._pass_on(("learn", "function")[case])
+        capi.call(f, "Py_IncRef", route)  # another thread may drop the dict's reference
         passed, stack = capi.field(route, Route, "passed"), f.stack(2 * MOST_THINGS * WORD)
         count = capi.tuple_size(passed)
         for index in f.range(count):
@@ -53,16 +70,16 @@ class Front:
         self._leave(result)
 
     def _attribute(self, name: str) -> Value:
-        """The owner keeps it alive."""
         found = capi.call(self.f, "PyObject_GetAttr", self.owner, capi.known(self.f, name))
         for _ in self.f.when(equal(found, 0)):
             self._leave(0)
-        capi.call(self.f, "Py_DecRef", found)
         return found
 
-    def _call(self, name: str) -> Value:
+    def _pass_on(self, name: str) -> None:
         function = self._attribute(name)
-        return capi.call(self.f, "PyObject_Vectorcall", function, self.arguments, self.count, self.keywords)
+        result = capi.call(self.f, "PyObject_Vectorcall", function, self.arguments, self.count, self.keywords)
+        capi.call(self.f, "Py_DecRef", function)
+        self._leave(result)
 
     def _leave(self, result: Index) -> None:
         for index in self.f.range(self.array_count.get()):
@@ -87,7 +104,7 @@ class Front:
                 items.set(capi.tuple_size(argument))  # a list keeps its size in the same place
             seen.set(seen.get() + 1 + items.get())
             for _ in f.when(seen.get() > MOST_THINGS):
-                self._leave(self._call("function"))
+                self._pass_on("function")
             for _ in f.when(index >= self.count):
                 self._put(capi.tuple_item(self.keywords, index - self.count))
             for _ in f.when(in_list | in_tuple):
@@ -102,7 +119,6 @@ class Front:
                 yield thing.get()
 
     def _find_route(self) -> Value:
-        """A reference of our own, as another thread may drop the dict's."""
         f = self.f
         for thing in self._things():
             self._put(capi.type_of(thing))
@@ -114,18 +130,10 @@ class Front:
                 else:
                     self._put(capi.call(f, "PyFloat_AsDouble", thing) if case == 1 else thing)
         routes = self._attribute("routes")
-        key = capi.call(f, "PyBytes_FromStringAndSize", self.words, self.length.get() * WORD)
-        route = f.variable(f.value(0, PTR))
-        for _ in f.when(key.compare("ne", 0)):
-            route.set(capi.call(f, "PyDict_GetItem", routes, key))
-            capi.call(f, "Py_IncRef", route.get())
-            for _ in f.when(equal(route.get(), 0)):
-                route.set(self._call("learn"))
-                for _ in f.when(route.get().compare("ne", 0)):
-                    for _ in f.when(capi.call(f, "PyDict_SetItem", routes, key, route.get()) < 0):
-                        capi.call(f, "Py_DecRef", route.get())
-                        route.set(0)
-            capi.call(f, "Py_DecRef", key)
-        for _ in f.when(equal(route.get(), 0)):
+        capi.call(f, "Py_DecRef", routes)  # the operator keeps it
+        words = capi.call(f, "PyBytes_FromStringAndSize", self.words, self.length.get() * WORD)
+        for _ in f.when(equal(words, 0)):
             self._leave(0)
-        return route.get()
+        route = capi.call(f, "PyDict_GetItem", routes, words)
+        capi.call(f, "Py_DecRef", words)
+        return route

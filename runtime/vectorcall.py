@@ -10,7 +10,8 @@ from .native import keep_for_ever, python_api
 Class = TypeVar("Class", bound=type)
 
 # From CPython's stable ABI.
-_HAVE_VECTORCALL, _MEMBERS_SLOT, _SSIZE_MEMBER, _READ_ONLY = 1 << 11, 72, 19, 1
+_BASE_TYPE, _HAVE_VECTORCALL = 1 << 10, 1 << 11
+_CALL_SLOT, _MEMBERS_SLOT, _SSIZE_MEMBER, _READ_ONLY = 50, 72, 19, 1
 
 
 class _Member(ctypes.Structure):
@@ -24,7 +25,7 @@ class _Member(ctypes.Structure):
 
 
 class _Slot(ctypes.Structure):
-    _fields_ = (("slot", c_int), ("value", ctypes.POINTER(_Member)))
+    _fields_ = (("slot", c_int), ("value", c_void_p))
 
 
 class _Specification(ctypes.Structure):
@@ -38,10 +39,12 @@ class _Specification(ctypes.Structure):
 
 
 def redirectable(base: Class) -> Class:
-    """The class with one more word in each object. Until `redirect` fills that, its `__call__` serves."""
+    """The class with one more word in each object, which `redirect` must fill before any call."""
     members = (_Member * 2)(_Member(b"__vectorcalloffset__", _SSIZE_MEMBER, base.__basicsize__, _READ_ONLY))
-    name, slots = f"{base.__module__}.{base.__name__}".encode(), (_Slot * 2)(_Slot(_MEMBERS_SLOT, members))
-    specification = _Specification(name, base.__basicsize__ + WORD, 0, _HAVE_VECTORCALL, slots)
+    values = {_MEMBERS_SLOT: members, _CALL_SLOT: ctypes.pythonapi.PyVectorcall_Call}
+    slots = (_Slot * 3)(*(_Slot(slot, ctypes.cast(value, c_void_p)) for slot, value in values.items()))
+    name, flags = f"{base.__module__}.{base.__name__}".encode(), _BASE_TYPE | _HAVE_VECTORCALL
+    specification = _Specification(name, base.__basicsize__ + WORD, 0, flags, slots)
     keep_for_ever(specification)
     make = python_api("PyType_FromSpecWithBases", ctypes.py_object, c_void_p, ctypes.py_object)
     return cast(Class, make(ctypes.addressof(specification), (base,)))

@@ -320,7 +320,7 @@ class Lines:
     lines: int
     operands: tuple[Operand, ...]
     axes: tuple[Axis, ...]
-    terms: int = 0  # that a mean divides by, if its lines are only parts of longer ones
+    terms: int = 0  # that a mean divides by, if its lines hold the sums of parts of longer ones
 
 
 @dataclass(frozen=True)

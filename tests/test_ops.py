@@ -37,6 +37,17 @@ def test_reductions(x, kind, data):
     assert_close(np.asarray(getattr(sg, kind)(x, axis, keepdims=keepdims)), expected, 2000)
 
 
+def test_means_of_whole_numbers_are_exact():
+    x = np.zeros((4, 20), "i4")
+    x[:, 0] = 56, 8, 16, 0
+    assert sg.mean(x) == 1
+    assert [sg.mean(np.full(length, 7)) for length in range(100_000, 150_000, 7919)] == [7] * 7
+
+
+def test_a_sum_of_halves_goes_on_unrounded():
+    assert (sg.jit(lambda x: sg.sqrt((x * x).sum(-1)))(np.full((4, 32), 100, "f2")) == 565.5).all()
+
+
 def test_a_long_single_precision_sum_keeps_its_digits():
     assert sg.sum(np.full(10**7, 0.1, "f4")) == pytest.approx(1e6, rel=2e-7)
 

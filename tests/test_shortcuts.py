@@ -66,6 +66,8 @@ def test_calls_that_differ_only_a_little_stay_apart():
         for axes[0] in (0, 1):
             for x in (X, X[:2]):
                 np.testing.assert_array_equal(sg.sum(x, axes), x.sum(axes[0]))
+        for alpha in (2.0, np.array(2.0), np.array(3.0), np.float32(4)):
+            np.testing.assert_array_equal(sg.blas.gemm_batch(X, Y, alpha=alpha), alpha * X @ Y)
         np.testing.assert_array_equal(sg.matmul(list(X), Y), X @ Y)
         np.testing.assert_array_equal(sg.concat([X] * 40), np.tile(X, (40, 1)))
         with pytest.raises(sg.ShapeError):

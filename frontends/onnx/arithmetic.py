@@ -86,7 +86,8 @@ def power(node: Node) -> Value:
     """The result has the base's type."""
     x, y = node.inputs
     if widened(x.dtype).kind == "f":
-        return x ** (y if y.dtype == x.dtype else y.astype(x.dtype))
+        wide = y if y.dtype == x.dtype else y.astype(widened(x.dtype))
+        return pointwise.narrow(x**wide, x.dtype)
     return (x**y).astype(x.dtype)
 
 
@@ -103,6 +104,7 @@ def dropout(node: Node) -> list[Value]:
 
 
 def _log_sum_exp(x: Value, reduce: Callable[[Value, str], Value]) -> Value:
+    x = x.astype(float) if x.dtype.kind in "iu" else x
     top = reduce(x, "max")
     top = _where(apply("isinf", top), 0, top)
     return apply("log", reduce(apply("exp", x - top), "sum")) + top

@@ -2,6 +2,7 @@
 
 import math
 
+from ...core.symbols import greatest
 from ...graph import attention, indexing, layout, lines, pointwise
 from ...graph.value import Value
 from .node import Node, converts
@@ -13,6 +14,7 @@ def _heads_first(x: Value, heads: int | None) -> Value:
 
 
 def _heads_joined(x: Value, like: Value) -> Value:
+    x = x if x.dtype == like.dtype else x.astype(like.dtype)
     return x if like.ndim == 4 else x.swapaxes(1, 2).reshape(x.shape[0], x.shape[2], x.shape[1] * x.shape[3])
 
 
@@ -45,7 +47,7 @@ def _hiding(seen: Value, scores: Value) -> Value:
 def _mask(node: Node, q: Value, k: Value, causal: bool) -> Value | None:
     """The node's own mask, with its windows and its count of real keys."""
     graph, mask, lengths = node.graph, node.optional(3), node.optional(6)
-    if mask is not None and isinstance(missing := k.shape[2] - mask.shape[-1], int) and missing > 0:
+    if mask is not None and node.opset >= 24 and (missing := greatest(k.shape[2] - mask.shape[-1], 0)) != 0:
         fill = pointwise.number(graph, False if mask.dtype == bool else -math.inf, mask.dtype)
         mask = indexing.concat([mask, layout.broadcast_to(fill, (*mask.shape[:-1], missing))], -1)
     keys, queries, allowed = graph.range(0, k.shape[2], 1), graph.range(0, q.shape[2], 1)[:, None], []

@@ -8,17 +8,18 @@ import onnx
 
 from ...core.errors import Error, ModelError, OutOfMemoryError
 from ...core.sizes import as_shape
-from ...graph.ir import Graph
+from ...graph.ir import Graph, check_node_count
 from ...graph.value import VIEWS, Value
 from . import arithmetic, attention, layers, quantised, shapes  # noqa: F401  (they register their converters)
 from .files import Weights
-from .node import CONVERTERS, Evaluator, Node, UnsupportedError, dtype_of
+from .node import CONVERTERS, Evaluator, Node, dtype_of
 
 LEAST_OPSET = 11
 _DOMAINS = ("", "ai.onnx")
 
 
 def convert(model: onnx.ModelProto, weights: Weights) -> Graph:
+    check_node_count(len(model.graph.node))
     opset = max((entry.version for entry in model.opset_import if entry.domain in _DOMAINS), default=0)
     ops = (
         node.op_type if node.domain in _DOMAINS else f"{node.domain}.{node.op_type}"
@@ -108,12 +109,11 @@ class Importer:
             made = CONVERTERS[proto.op_type](node)
             results = [made] if isinstance(made, Value) else list(made)
             if any(proto.output[len(results) :]):
-                raise UnsupportedError(f"output {len(results)} is not supported")
+                raise ModelError(f"output {len(results)} is not supported")
         except MemoryError as error:
             raise OutOfMemoryError(f"node {name!r} ({proto.op_type}) does not fit in memory") from error
         except Error as error:
-            kind = type(error) if isinstance(error, ModelError) else ModelError
-            raise kind(f"node {name!r} ({proto.op_type}): {error}") from None
+            raise ModelError(f"node {name!r} ({proto.op_type}): {error}") from None
         except (TypeError, ValueError, LookupError, AttributeError, ArithmeticError, RuntimeError) as error:
             # Converters take attributes and inputs to be as the specification says.
             raise ModelError(f"node {name!r} ({proto.op_type}) is malformed: {error!r}") from error

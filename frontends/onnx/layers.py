@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 import onnx
 
+from ...core.dtypes import limits
 from ...graph import layout, lines, pointwise, products
 from ...graph.einsum import einsum
 from ...graph.value import Value
@@ -20,7 +21,9 @@ def matmul(node: Node) -> Value:
 
 @converts("Gemm")
 def gemm(node: Node) -> Value:
-    a, b = (x.mT if node.get(flag) else x for x, flag in ((node[0], "transA"), (node[1], "transB")))
+    a, b = (
+        x.mT if node.get(flag) and x.ndim > 1 else x for x, flag in ((node[0], "transA"), (node[1], "transB"))
+    )
     alpha, beta, bias = node.get("alpha", 1.0), node.get("beta", 1.0), node.optional(2)
     result = a @ b if alpha == 1 else a @ b * alpha
     result = result if bias is None or not beta else result + (bias if beta == 1 else bias * beta)
@@ -45,9 +48,10 @@ def normalization(node: Node) -> list[Value]:
     x, axis, eps, bias = node[0], node.get("axis", -1), node.get("epsilon", 1e-5), node.optional(2)
     op = "layer_norm" if node.op == "LayerNormalization" else "rms_norm"
     result = lines.normalize(op, _trailing_as_one(x, axis), None, None, eps).reshape(x.shape) * node[1]
+    result = result if result.dtype == node[1].dtype else result.astype(node[1].dtype)
     results = [result if bias is None else result + bias]
     if node.output_count > 1:
-        axes = list(range(axis % x.ndim, x.ndim))
+        x, axes = pointwise.widen(x), list(range(axis % x.ndim, x.ndim))
         mean = x.mean(axes, keepdims=True)
         inverse = 1 / pointwise.apply("sqrt", ((x - mean) ** 2).mean(axes, keepdims=True) + eps)
         results += [mean.astype(np.float32), inverse.astype(np.float32)]
@@ -85,12 +89,14 @@ def resize(node: Node) -> Value:
     data, sizes = node.array(0), node.numbers(3)
     name, amounts = ("sizes", sizes) if sizes else ("scales", node.numbers(2))
     node.require(not any(isinstance(amount, str) for amount in amounts), "a size known only at call time")
-    node.require(node.get("coordinate_transformation_mode") != "tf_crop_and_resize", "tf_crop_and_resize")
+    coordinates = node.get("coordinate_transformation_mode", "")
+    node.require(not coordinates.startswith("tf_"), coordinates)
     node.require(node.get("keep_aspect_ratio_policy", "stretch") == "stretch", "keeping the aspect ratio")
     attributes = {key: node.get(key) for key in node.attributes if key != "axes"}
     inputs = ["x", "", "", name] if sizes else ["x", "", name]
     evaluator: Any = ReferenceEvaluator(onnx.helper.make_node("Resize", inputs, ["y"], **attributes))
     result = data.astype(float)
+    node.require(np.isfinite(result).all(), "resizing infinities or NaN")
     for axis, amount in zip(node.get("axes", range(data.ndim)), amounts, strict=True):
         if amount != (data.shape[axis] if sizes else 1):
             size = data.shape[axis]
@@ -101,6 +107,7 @@ def resize(node: Node) -> Value:
             given = {name: np.array([amount], np.int64 if sizes else np.float32)}
             matrix = np.stack([evaluator.run(None, {"x": unit, **given})[0] for unit in np.eye(size)])
             result = np.moveaxis(np.tensordot(result, matrix, (axis, 0)), -1, axis)
+    result = np.rint(result).clip(*limits(data.dtype)) if data.dtype.kind in "iu" else result
     return node.graph.constant(result.astype(data.dtype))
 
 

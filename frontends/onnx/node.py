@@ -26,10 +26,6 @@ _MOST_ELEMENTS = 2**26  # in a value that is worked out on import
 _MOST_NUMBERS = 2**16  # in a list of sizes or axes
 
 
-class UnsupportedError(ModelError):
-    """A valid model that uses what is not supported."""
-
-
 def converts(*ops: str) -> Callable[[Converter], Converter]:
     def register(converter: Converter) -> Converter:
         CONVERTERS.update(dict.fromkeys(ops, converter))
@@ -41,7 +37,7 @@ def converts(*ops: str) -> Callable[[Converter], Converter]:
 def dtype_of(code: int) -> DType:
     if code not in _DTYPES:
         known = code in onnx.TensorProto.DataType.values()
-        raise UnsupportedError(
+        raise ModelError(
             f"the element type {onnx.TensorProto.DataType.Name(code) if known else code} is not supported"
         )
     return _DTYPES[code]
@@ -161,9 +157,7 @@ class Node:
     def array(self, index: int) -> Array:
         """An input that must be known before the model runs."""
         if (array := self._evaluate(self[index])) is None:
-            raise UnsupportedError(
-                f"input {index} must be a constant or follow from shapes by arithmetic alone"
-            )
+            raise ModelError(f"input {index} must be a constant or follow from shapes by arithmetic alone")
         return array
 
     def numbers(self, index: int, attribute: str = "") -> Any:
@@ -178,4 +172,4 @@ class Node:
 
     def require(self, condition: object, otherwise: str) -> None:
         if not condition:
-            raise UnsupportedError(f"{otherwise} is not supported")
+            raise ModelError(f"{otherwise} is not supported")

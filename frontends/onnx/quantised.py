@@ -96,6 +96,7 @@ def integer_product(node: Node) -> Value:
 @converts("QLinearMatMul")
 def requantised_product(node: Node) -> Value:
     a, a_scale, a_zero, b, b_scale, b_zero, scale, zero = node.inputs
-    factor = _by_rows(a_scale.astype(FLOAT32)) * b_scale.astype(FLOAT32) / scale.astype(FLOAT32)
+    a_scale = a_scale.astype(FLOAT32)
+    factor = (_by_rows(a_scale) if b.ndim > 1 else a_scale) * b_scale.astype(FLOAT32) / scale.astype(FLOAT32)
     steps = apply("rint", _product(a, a_zero, b, b_zero).astype(FLOAT32) * factor)
     return (steps + zero.astype(FLOAT32)).astype(zero.dtype)

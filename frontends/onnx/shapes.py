@@ -52,8 +52,8 @@ def value_range(node: Node) -> Value:
     node.require(not isinstance(step, str) and step, "a step that is 0 or depends on a size")
     if widened(node[0].dtype).kind != "f":
         return node.graph.range(start, stop, step).astype(node[0].dtype)
-    counted = node.graph.range(0, math.ceil((stop - start) / step), 1).astype(node[0].dtype)
-    return counted * node[2].reshape(()) + node[0].reshape(())
+    counted = node.graph.range(0, math.ceil((stop - start) / step), 1).astype(widened(node[0].dtype))
+    return (counted * node[2].reshape(()) + node[0].reshape(())).astype(node[0].dtype)
 
 
 @converts("Reshape")

@@ -11,7 +11,7 @@ from ...core.packing import PackedWeights, Parts, Scaling
 from ...core.sizes import as_shape, resolve
 from ...core.symbols import FUNCTIONS, Factor, Size, Symbol
 from ...graph import checking
-from ...graph.ir import Graph
+from ...graph.ir import Graph, check_node_count
 from ...graph.value import Value
 from ...runtime import workspace
 from ...schedules.blocking import packing_format
@@ -104,6 +104,7 @@ def decode(header: dict[str, Any], array: Callable[[dict[str, Any]], Array]) -> 
     """Nothing in the file is taken on trust: kernels would follow a false shape out of their arrays."""
     graph = Graph()
     graph.trusting = True
+    check_node_count(len(header["nodes"]))
     for entry in header["nodes"]:
         op, name = entry["op"], str(entry["name"])
         shape, dtype = as_shape([*map(_size, entry["shape"])], name), as_dtype(entry["dtype"], name)
