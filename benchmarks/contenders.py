@@ -100,7 +100,7 @@ def mkl(case, a, b, out, threads):
     from stratagemm.strategy.libraries import calling, mkl
 
     binding, whole = mkl.LIBRARY.open(), ctypes.c_int64
-    function = binding.handle[binding.symbols[calling.Routine.of(*[a.dtype] * 3).name]]
+    function = binding.handle[binding.symbols[calling.GemmRoutine.of(*[a.dtype] * 3).name]]
     function.restype = None
 
     def factor(value):

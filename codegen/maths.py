@@ -22,7 +22,7 @@ _LIBM_NAMES = (
 LIBM = [name + suffix for name in _LIBM_NAMES.split() for suffix in ("", "f")]
 
 
-class Format(NamedTuple):
+class FloatFormat(NamedTuple):
     mantissa: int  # bits
     bias: int
     ln2: tuple[float, float]  # in two parts, the first short enough to multiply exactly
@@ -44,14 +44,14 @@ def _parts_of_pi(code: str) -> tuple[float, float, float]:
 
 
 _FORMATS = {
-    "float": Format(23, 127, (355 / 512, LN2 - 355 / 512), 5, 4, 9, 4.0, _parts_of_pi("f"), 5, 1e4),
-    "double": Format(
+    "float": FloatFormat(23, 127, (355 / 512, LN2 - 355 / 512), 5, 4, 9, 4.0, _parts_of_pi("f"), 5, 1e4),
+    "double": FloatFormat(
         52, 1023, (2977044471 / 2**32, 1.9082149292705877e-10), 12, 10, 32, 6.0, _parts_of_pi("d"), 9, 1e9
     ),
 }
 
 
-def _format(x: Value) -> Format:
+def _format(x: Value) -> FloatFormat:
     return _FORMATS[x.type.scalar]
 
 

@@ -161,9 +161,9 @@ class Vectors(NamedTuple):
             vector = combine(vector, self.pick(vector, [element ^ distance for element in range(self.width)]))
         return vector
 
-    def broadcast(self, address: Value, part: int, stored: DType | None = None) -> Value:
+    def broadcast(self, address: Value, part: int, stored: DType) -> Value:
         """One part of the element at an address, in every lane."""
-        if stored is not None and stored != self.dtype:
+        if stored != self.dtype:
             element = self._replace(width=1).load(address, stored, 1)
             return shuffle(element, [part] * self.type.lanes)
         lane = lane_type(self.dtype)

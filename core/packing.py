@@ -6,6 +6,7 @@
 A row of int4 has its first half of the columns, plus 8, in its bytes' low halves, and the rest in the high.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -193,3 +194,9 @@ class PackedWeights:
     def __repr__(self) -> str:
         rows = self.scaling and (self.scaling.rows or self.shape[-2])
         return f"<PackedWeights {self.dtype} {list(self.shape)}{f' in groups of {rows}' if rows else ''}>"
+
+
+def split_int4(pairs: Array, shape: tuple[int, ...]) -> Array:
+    """In files int4 is stored two to a byte, the even element in the low half."""
+    halves: Array = np.stack([pairs & 15, pairs >> 4], -1).view(INT4)
+    return halves.reshape(-1)[: math.prod(shape)].reshape(shape)

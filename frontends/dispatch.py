@@ -30,12 +30,20 @@ class Asking:
     target: TargetLike
 
 
+def parsed(target: Any) -> Target:
+    return Target.parse(target.target if isinstance(target, Asking) else target)
+
+
+def needed(operand: Any) -> Any:
+    """For an operand that may not be left out."""
+    if operand is None:
+        raise ArgumentError("an operand is None")
+    return operand
+
+
 def gpu_target(target: Any) -> Target | None:
     """The target, if it is for a GPU."""
-    if target is DEFAULT_TARGET:
-        return None
-    parsed = Target.parse(target.target if isinstance(target, Asking) else target)
-    return parsed if parsed.cpu.is_gpu else None
+    return found if target is not DEFAULT_TARGET and (found := parsed(target)).cpu.is_gpu else None
 
 
 def call(

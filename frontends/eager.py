@@ -6,14 +6,13 @@ from typing import Any
 
 from ..core import arrays
 from ..core.dtypes import Array
-from ..core.errors import UnavailableError
 from ..core.packing import PackedWeights
 from ..core.target import Target, TargetLike
 from ..graph.ir import Graph
 from ..graph.value import Value
-from ..lowering import device_linker, explaining
+from ..lowering import device_linker, explaining, libraries
 from ..lowering.dispatching import bind_sizes
-from ..lowering.linker import Linker
+from ..lowering.linker import Linker, check_cpu
 from ..lowering.lists import Runner
 from ..lowering.planner import Known, Planner, Situation
 from ..runtime.dispatcher import Dispatcher
@@ -63,7 +62,7 @@ def _new_entry(op: Op, target: TargetLike, *arguments: Any) -> Callable[..., Any
         dispatcher,
         parsed,
         lambda inputs, outputs: (dispatcher.check(inputs, outputs), _situation(inputs, outputs)),
-        lambda plan, _: explaining.warn_of_unused_libraries(parsed, plan, whole_graph=False),
+        lambda plan, _: libraries.warn_of_unused(parsed, plan, whole_graph=False),
         updates=any(argument is OLD for argument in arguments),
         scalars=True,
     )
@@ -95,8 +94,7 @@ class OpDispatcher(Dispatcher):
     """A new shape runs on kernels for any size, so that one seen once pays for no compile."""
 
     def __init__(self, op: Op, target: Target, arguments: Sequence[Any]) -> None:
-        if missing := target.cpu.missing_here():
-            raise UnavailableError(f"code for `{target}` cannot run here: {missing}")
+        check_cpu(target)
         super().__init__(_names(sum(argument is ARRAY for argument in arguments)), 1)
         self._op, self._target, self._arguments = op, target, arguments
         self._linker = _linker(target)
@@ -115,9 +113,9 @@ class OpDispatcher(Dispatcher):
 
     def build(self, inputs: Sequence[Array], outputs: Sequence[Array] | None, hot: bool) -> Program:
         planner = self.check(inputs, outputs)
-        explaining.open_libraries(self._target)
+        libraries.open_all(self._target)
         plan, program = self._linker.link(planner, _situation(inputs, outputs), hot)
-        explaining.warn_of_unused_libraries(self._target, plan, whole_graph=False)
+        libraries.warn_of_unused(self._target, plan, whole_graph=False)
         return program
 
 

@@ -16,7 +16,7 @@ from ..graph import groups, indexing, integers, layout, lines, pointwise, produc
 from ..graph.ir import Graph
 from ..graph.value import Value
 from .dispatch import DEFAULT_TARGET as LLVM
-from .dispatch import call
+from .dispatch import call, needed
 from .shortcuts import operator
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -27,7 +27,7 @@ def matmul(
     a: Any, b: Any, *, out_dtype: DTypeLike | None = None, out: Any = None, target: TargetLike = LLVM
 ) -> Any:
     """`a @ b` by NumPy's rules: any rank, broadcasting, vectors and type promotion."""
-    return call(products.matmul, (a, _needed(b)), (out_dtype,), out, target)
+    return call(products.matmul, (a, needed(b)), (out_dtype,), out, target)
 
 
 @operator
@@ -43,7 +43,7 @@ def batch_matmul(
 ) -> Any:
     """Multiplies two stacks of matrices, each of rank 3. Either batch may be 1."""
     options = transpose_a, transpose_b, out_dtype
-    return call(products.batch_matmul, (a, _needed(b)), options, out, target)
+    return call(products.batch_matmul, (a, needed(b)), options, out, target)
 
 
 @operator
@@ -51,7 +51,7 @@ def dense(
     x: Any, w: Any, *, out_dtype: DTypeLike | None = None, out: Any = None, target: TargetLike = LLVM
 ) -> Any:
     """`x @ w.T`, with `w` as [units, depth]."""
-    return call(products.dense, (x, _needed(w)), (out_dtype,), out, target)
+    return call(products.dense, (x, needed(w)), (out_dtype,), out, target)
 
 
 @operator
@@ -63,7 +63,7 @@ def einsum(
         subscripts, operands = _interleaved((subscripts, *operands))
     if not operands:
         raise ArgumentError("einsum was given no operands")
-    return call(_einsum, [_needed(operand) for operand in operands], (subscripts,), out, target)
+    return call(_einsum, [needed(operand) for operand in operands], (subscripts,), out, target)
 
 
 def _einsum(*arguments: Any) -> Value:
@@ -96,7 +96,7 @@ def segment_matmul(
     target: TargetLike = LLVM,
 ) -> Any:
     """Rows `offsets[i]:offsets[i + 1]` of `x` times the matrix `w[i]`. Any other rows give zeros."""
-    return call(groups.segment_matmul, (x, _needed(w), _needed(offsets)), (out_dtype,), out, target)
+    return call(groups.segment_matmul, (x, needed(w), needed(offsets)), (out_dtype,), out, target)
 
 
 @operator
@@ -113,7 +113,7 @@ def integer_matmul(
 
     A zero point is one number, or one for each row of `a` as [m, 1], or for each column of `b` as [n].
     """
-    return call(integers.integer_matmul, (a, _needed(b), a_zero_point, b_zero_point), (), out, target)
+    return call(integers.integer_matmul, (a, needed(b), a_zero_point, b_zero_point), (), out, target)
 
 
 @operator
@@ -127,9 +127,7 @@ def requantize(
     target: TargetLike = LLVM,
 ) -> Any:
     """`x * scale + zero_point`, rounded once with ties to even, and clipped to the range of `dtype`."""
-    return call(
-        integers.requantize, (x, _needed(scale), _needed(zero_point)), (dtype,), out, target, weak=True
-    )
+    return call(integers.requantize, (x, needed(scale), needed(zero_point)), (dtype,), out, target, weak=True)
 
 
 @operator
@@ -149,7 +147,7 @@ def attention(
     Key heads may be fewer than query heads. A boolean mask is true where a key may be seen, and a query
     that sees no key gives zeros.
     """
-    return call(attending.attention, (q, _needed(k), _needed(v), mask), (causal, scale), out, target)
+    return call(attending.attention, (q, needed(k), needed(v), mask), (causal, scale), out, target)
 
 
 @operator
@@ -207,31 +205,25 @@ def astype(x: Any, dtype: DTypeLike, *, out: Any = None, target: TargetLike = LL
 @operator
 def take(x: Any, indices: Any, axis: int | None = None, *, out: Any = None, target: TargetLike = LLVM) -> Any:
     """As `np.take`. An index outside the axis raises."""
-    return call(indexing.take, (x, _needed(indices)), (axis,), out, target)
+    return call(indexing.take, (x, needed(indices)), (axis,), out, target)
 
 
 @operator
 def take_along_axis(
     x: Any, indices: Any, axis: int = -1, *, out: Any = None, target: TargetLike = LLVM
 ) -> Any:
-    return call(indexing.take_along_axis, (x, _needed(indices)), (axis,), out, target)
+    return call(indexing.take_along_axis, (x, needed(indices)), (axis,), out, target)
 
 
 @operator
 def concat(pieces: Sequence[Any], axis: int = 0, *, out: Any = None, target: TargetLike = LLVM) -> Any:
     if not isinstance(pieces, tuple | list) or not pieces:
         raise ArgumentError(f"concat takes a list of one or more tensors, got {type(pieces).__name__}")
-    return call(_concat, [_needed(piece) for piece in pieces], (axis,), out, target)
+    return call(_concat, [needed(piece) for piece in pieces], (axis,), out, target)
 
 
 def _concat(*arguments: Any) -> Value:
     return indexing.concat(arguments[:-1], arguments[-1])
-
-
-def _needed(operand: Any) -> Any:
-    if operand is None:
-        raise ArgumentError("an operand is None")
-    return operand
 
 
 class Reduction(Protocol):
@@ -256,7 +248,7 @@ def elementwise(name: str, op: str | None = None) -> Callable[..., Any]:
     def function(*operands: Any, out: Any = None, target: TargetLike = LLVM) -> Any:
         if not operands:
             raise ArgumentError(f"{name} was given no operands")
-        return call(apply, [_needed(operand) for operand in operands], (), out, target, weak=True)
+        return call(apply, [needed(operand) for operand in operands], (), out, target, weak=True)
 
     return operator(_named(function, name, f"Pointwise {name}, with NumPy's broadcasting and promotion."))
 

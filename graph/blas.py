@@ -129,10 +129,7 @@ class Call:
         triangle: int = 0,
         **more: Any,
     ) -> Value:
-        if old is None and special.beta != 0:
-            raise ArgumentError(
-                f"{self.routine}: beta multiplies the output's old value, and no output is given"
-            )
+        self._check_beta(special, old)
         olds = [old] if old is not None and (special.beta != 0 or triangle) else []
         operands = (*(x.astype(self.dtype) for x in inputs), self.factors, *olds)
         return self.graph.add(
@@ -146,11 +143,14 @@ class Call:
             **more,
         )
 
-    def scaled(self, y: Value, special: Special, shape: Shape) -> Value:
-        if self.old is None and special.beta != 0:
+    def _check_beta(self, special: Special, old: Value | None) -> None:
+        if old is None and special.beta != 0:
             raise ArgumentError(
                 f"{self.routine}: beta multiplies the output's old value, and no output is given"
             )
+
+    def scaled(self, y: Value, special: Special, shape: Shape) -> Value:
+        self._check_beta(special, self.old)
         if special.alpha == 0:  # then the product is dead, and its operands are never read
             y, special = pointwise.number(self.graph, 0, y.dtype), special._replace(alpha=1)
         return layout.broadcast_to(special.apply(y, self.factors[0], self.factors[1], self.old), shape)

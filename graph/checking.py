@@ -10,9 +10,9 @@ from ..core.dtypes import COMPUTED, FLOAT32, FLOAT64, INT64, widened
 from ..core.errors import ShapeError
 from ..core.sizes import Shape
 from ..core.symbols import Size, Symbol
-from . import attention, blas, layout, pointwise, products
+from . import attention, blas, layout, lines, pointwise, products
 from .ir import Graph
-from .value import VIEWS, Value
+from .value import VIEWS, Value, sizes_of
 
 _FLAG, _FACTOR, _SIDE, _BLANKS = (False, True), (0, 1, None), (-1, 0, 1), ("nan", "empty", "any")
 _ROUTINE = {"inputs": (1, 2), "alpha": _FACTOR, "beta": _FACTOR, "triangle": _SIDE}
@@ -61,14 +61,7 @@ def check(node: Value, what: str) -> None:
 def check_names(graph: Graph) -> None:
     """Every named size must be one of the inputs'."""
     sizes = [side for condition in graph.conditions for side in (condition.left, condition.right)]
-    for node in graph.nodes:
-        settings = node.attributes
-        sizes += [
-            *node.shape,
-            settings.get("start", 0),
-            *settings.get("starts", ()),
-            *settings.get("values", ()),
-        ]
+    sizes += [size for node in graph.nodes for size in sizes_of(node)]
     for size in set(sizes):
         if isinstance(size, Symbol) and not size.names() <= graph.size_names.keys():
             raise ShapeError(f"the size {size} is not made of the inputs' sizes")
@@ -101,7 +94,7 @@ class Rules:
         op = self.node.op
         if op in pointwise.OPS or op in blas.OPS:
             return self._pointwise if op in pointwise.OPS else self._routine
-        if op in ("reduce", "cumsum", "softmax", "layer_norm", "rms_norm"):
+        if op in lines.OPS:
             return self._along
         rule: Callable[..., Sequence[Size]] = getattr(self, f"_{op}")
         return rule
@@ -113,7 +106,8 @@ class Rules:
         else:
             arity, kinds, gives_bool = pointwise.SIGNATURES[node.op]
             self.holds(
-                [x.dtype for x in operands] == ([bool, dtype, dtype] if arity == 3 else [dtype] * arity)
+                [x.dtype for x in operands]
+                == ([bool, dtype, dtype] if node.op == "where" else [dtype] * arity)
             )
             self.holds(
                 dtype == widened(dtype)

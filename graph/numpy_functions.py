@@ -35,6 +35,7 @@ def _functions(graph: "Graph") -> dict[str, Callable[..., Value]]:
         "einsum": lambda subscripts, *operands, optimize=True: einsum.einsum(
             subscripts, *map(lift, operands)
         ),
+        "astype": pointwise.cast,
         "swapaxes": layout.swap_axes,
         "cumsum": lines.cumsum,
         "where": lambda condition, x, y: pointwise.apply("where", condition, x, y),

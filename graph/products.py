@@ -40,10 +40,14 @@ def batch_matmul(
             f"batch_matmul needs two operands of rank 3, got {show(a.shape)} and {show(b.shape)}. "
             "matmul takes any rank"
         )
-    for flag in (transpose_a, transpose_b):
-        if not isinstance(flag, int | np.bool_) or flag not in (False, True):
-            raise ArgumentError(f"batch_matmul: a transpose flag is True or False, got {flag!r}")
-    return _product("batch_matmul", a, b, bool(transpose_a), bool(transpose_b), out_dtype)
+    flags = transpose_flag("batch_matmul", transpose_a), transpose_flag("batch_matmul", transpose_b)
+    return _product("batch_matmul", a, b, *flags, out_dtype)
+
+
+def transpose_flag(what: str, given: object) -> bool:
+    if not isinstance(given, int | np.bool_) or given not in (False, True):
+        raise ArgumentError(f"{what}: a transpose flag is True or False, got {given!r}")
+    return bool(given)
 
 
 def matmul(a: Value, b: Value, out_dtype: DTypeLike | None = None) -> Value:

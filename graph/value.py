@@ -9,12 +9,14 @@ from numpy.typing import DTypeLike
 from ..core.dtypes import DType
 from ..core.errors import ArgumentError
 from ..core.sizes import Shape, show
+from ..core.symbols import Size
 
 if TYPE_CHECKING:
     from .ir import Graph
 
 # Ops that only change how memory is addressed.
 VIEWS = ("view", "reshape", "slice", "broadcast", "diagonal", "ordered")
+SIZE_ATTRIBUTES = ("start", "starts", "values")  # those that may hold named sizes
 
 
 def _binary(op: str, reflected: bool = False) -> Callable[["Value", Any], "Value"]:
@@ -128,6 +130,12 @@ class Value:
 
     def __repr__(self) -> str:
         return f"<Value {self.op} {self.dtype} {show(self.shape)}>"
+
+
+def sizes_of(node: Value) -> list[Size]:
+    """Those of its shape and its attributes."""
+    held = (node.attributes.get(name, ()) for name in SIZE_ATTRIBUTES)
+    return [*node.shape, *(size for x in held for size in (x if isinstance(x, tuple | list) else (x,)))]
 
 
 def _gathered(items: tuple[Any, ...]) -> Any:

@@ -11,7 +11,8 @@ from ..schedules.problem import Pointwise, Product, merged
 from ..schedules.worklist import batch_arguments
 from ..strategy.selection import Contest
 from .jobs import Job
-from .tensors import Storage, Tensor, batch_axes, matrices
+from .problems import batch_axes, matrices
+from .tensors import Storage, Tensor
 
 MAX_EXTENT = 32
 MOST_STAGES = 12

@@ -10,7 +10,7 @@ from .jobs import Job
 def flops(job: Job) -> int:
     """Of products, attention and solves, and 0 for all else. A multiply-add is two."""
     problem = job.contest.problem
-    if job.members and job.op != "roster":
+    if job.members:
         return sum(map(flops, job.members))
     if job.empty or job.result is None:
         return 0

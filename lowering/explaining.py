@@ -1,60 +1,20 @@
-"""Explains a graph's plan, and holds a target to its word that a library is never ignored."""
+"""Explains a graph's plan."""
 
 import functools
-import itertools
-import sys
-import traceback
-import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
-from ..core.errors import ArgumentError, Error, SelectionError, ShapeError, UnusedLibraryWarning, unknown
+from ..core.errors import ArgumentError, unknown
 from ..core.sizes import as_size
 from ..core.target import Target
 from ..graph import blas
-from ..strategy import table
 from ..strategy.explanation import Decision, Explanation
 from ..strategy.measurements import nearest
+from ..strategy.row import provider_of
+from .forecast import likely_plans
 from .heat import calls_until_hot
 from .planner import Known, Plan, Planner, Situation
 from .tensors import Storage
-
-TYPICAL_SIZE = 128
-_MOST_VARIED = 4  # named sizes
-
-
-def likely_plans(planner: Planner, given: Mapping[str, int]) -> Iterator[tuple[Situation, Plan]]:
-    """Plans for sizes that between them reach each kind of kernel, tuned and typical sizes first.
-
-    Sizes that the graph or a forced row refuses are passed over. A refusal that no size changes is raised.
-    """
-    free = [name for name in planner.size_names if name not in given]
-    typical, ones = (
-        dict.fromkeys(free, TYPICAL_SIZE if len(free) <= _MOST_VARIED else 2),
-        dict.fromkeys(free, 1),
-    )
-    varied = free[:_MOST_VARIED]
-    guesses = [
-        *({name: tuned.sizes[name] for name in free} for tuned in planner.tunings),
-        typical,
-        *(typical | {name: 1} for name in varied),
-        ones,
-        *(ones | {name: few} for name in varied for few in (2, 8)),
-    ]
-    failures, served = list[Error](), False
-    for guess in {tuple(guess.values()): guess for guess in guesses}.values():
-        situation = Situation({**guess, **given}, Known.GRAPH)
-        try:
-            plan = planner.plan(situation)
-        except (SelectionError, ShapeError) as error:
-            failures.append(error)
-        else:
-            served = True
-            yield situation, plan
-    if not served and (
-        not free or (len({str(error) for error in failures}) == 1 and isinstance(failures[0], SelectionError))
-    ):
-        raise failures[0]
 
 
 def explain_sizes(planner: Planner, sizes: Mapping[str, int]) -> Explanation:
@@ -86,37 +46,6 @@ def explain_arrays(planner: Planner, situation: Situation) -> Explanation:
     return explanation(
         planner.target, planner.plan(replace(situation, known=Known.SIZES)), notes * (calls > 1)
     )
-
-
-def steady_plan(planner: Planner, situation: Situation) -> Plan:
-    """The one that serves after many calls."""
-    plan = planner.plan(situation)
-    return planner.plan(replace(situation, known=Known.SIZES)) if calls_until_hot(plan) else plan
-
-
-def open_libraries(target: Target) -> None:
-    for name in target.libs:
-        table.LIBRARIES[name].open()
-
-
-def warn_of_unused_libraries(target: Target, plan: Plan, whole_graph: bool = True) -> None:
-    """A library that loses only to an earlier one, or to the user's own choice, has had its turn."""
-    idle = []
-    for library in target.libs:
-        reasons = [
-            job.contest.refusal(row)
-            for job in plan.nodes()
-            for row in job.contest.rows
-            if row.provider == library
-        ]
-        if all(reasons) and (reasons or whole_graph):
-            absent = f"the graph has no {'softmax' if library == 'cudnn' else 'product'}"
-            idle.append(f"{library} serves no node: {reasons[0] if reasons else absent}")
-    if idle:
-        message = f"{'; '.join(idle)}. Generated kernels run instead; explain() has the details"
-        callers = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe()))
-        ours = itertools.takewhile(lambda name: name.split(".")[0] == __name__.split(".")[0], callers)
-        warnings.warn(message, UnusedLibraryWarning, stacklevel=len(list(ours)) + 1)
 
 
 def _chosen(plan: Plan) -> str:
@@ -164,8 +93,8 @@ def explanation(target: Target, plan: Plan, notes: list[str]) -> Explanation:
         lost = [
             node
             for node in decisions
-            if node.chosen.split(".")[1] != library
-            and any(x.seconds and x.name.split(".")[1] == library for x in node.candidates)
+            if provider_of(node.chosen) != library
+            and any(x.seconds and provider_of(x.name) == library for x in node.candidates)
         ]
         passes += [f"{library} is in -libs, but lost in tuning at {len(lost)} of the nodes."] * bool(lost)
     return Explanation(str(target), decisions, passes + notes)

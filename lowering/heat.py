@@ -10,7 +10,7 @@ from ..schedules.problem import Lines, Pointwise, Product, Routine, Solve, count
 from ..schedules.sharing import cycles
 from .jobs import Job
 from .planner import Plan
-from .tensors import MOST_EXACT, has_short_rows
+from .problems import MOST_EXACT, has_short_rows
 
 # All in estimated cycles. Exact kernels are compiled once going without them has cost a good part
 # of what compiling does, so the wait is never long beside the time already spent.
@@ -44,35 +44,25 @@ def _cycles(job: Job) -> float:
 
 
 def _saving(job: Job) -> float:
-    product, winner = _work(job), job.contest.winner
-    if isinstance(product, Pointwise):
-        gains = not (product.exact or product.triangle) and has_short_rows(
-            product.rows, product.columns, product.axes
-        )
-        return gains * count(product.axes) * (product.rows + 2) * (_ROW + product.formula.cycles)
-    if isinstance(product, Lines):
-        gains = product.along and not product.length_fixed and product.length <= MOST_EXACT
-        return gains * count(product.axes) * product.lines * _ROW
-    if isinstance(product, Solve):
-        return (
-            (not product.exact and max(product.n, product.columns) <= MOST_EXACT)
-            * count(product.axes)
-            * _ITEM
-        )
-    if not isinstance(product, Product):
+    work, winner = _work(job), job.contest.winner
+    if isinstance(work, Pointwise):
+        gains = not (work.exact or work.triangle) and has_short_rows(work.rows, work.columns, work.axes)
+        return gains * count(work.axes) * (work.rows + 2) * (_ROW + work.formula.cycles)
+    if isinstance(work, Lines):
+        gains = work.along and not work.length_fixed and work.length <= MOST_EXACT
+        return gains * count(work.axes) * work.lines * _ROW
+    if isinstance(work, Solve):
+        return (not work.exact and max(work.n, work.columns) <= MOST_EXACT) * count(work.axes) * _ITEM
+    if not isinstance(work, Product):
         return 0
     # With only m unknown, tiles are as good as exact ones unless the matrices are tiny.
-    settled = (
-        product.exact
-        or winner.name.endswith(".packed")
-        or (product.layout_fixed and product.arranged().m > 32)
-    )
+    settled = work.exact or winner.name.endswith(".packed") or (work.layout_fixed and work.arranged().m > 32)
     if settled or not (winner.generated or job.contest.has_faster):
         return 0
-    cost, short_side = cycles(product, job.contest.target.cpu), min(product.n, product.k)
-    gains = cost < _SMALL_ITEM * product.batch or short_side < 64
-    ragged_rows = product.batch * product.m * (short_side < 16)
-    return float(product.batch * _ITEM + gains * _SHARE * cost + _ROW * ragged_rows)
+    cost, short_side = cycles(work, job.contest.target.cpu), min(work.n, work.k)
+    gains = cost < _SMALL_ITEM * work.batch or short_side < 64
+    ragged_rows = work.batch * work.m * (short_side < 16)
+    return float(work.batch * _ITEM + gains * _SHARE * cost + _ROW * ragged_rows)
 
 
 def calls_until_hot(plan: Plan, lost: float = 0) -> int:
@@ -83,14 +73,14 @@ def calls_until_hot(plan: Plan, lost: float = 0) -> int:
 
 def _shape_of(job: Job) -> Hashable:
     """What its exact kernel would depend on."""
-    if isinstance(product := _work(job), Pointwise | Solve):
-        return job.op, *job.fused, min(product.columns, MOST_EXACT + 1)
-    if isinstance(product, Lines):
-        return job.op, *job.fused, min(product.length, MOST_EXACT + 1)
-    if not isinstance(product, Product):
+    if isinstance(work := _work(job), Pointwise | Solve):
+        return job.op, *job.fused, min(work.columns, MOST_EXACT + 1)
+    if isinstance(work, Lines):
+        return job.op, *job.fused, min(work.length, MOST_EXACT + 1)
+    if not isinstance(work, Product):
         return None
-    product = product.arranged()
-    return replace(product, m=0 if is_tall(product) else product.m, axes=())
+    work = work.arranged()
+    return replace(work, m=0 if is_tall(work) else work.m, axes=())
 
 
 class Heat:

@@ -28,20 +28,10 @@ from ..strategy.row import GROUP_OPS
 from ..strategy.selection import Contest
 from .fusion import Region
 from .lines import LineJobs
+from .problems import batch_axes, loops, matrices, pointwise_of, product_of
 from .products import ProductJobs, scaling, weights
 from .routines import RoutineJobs
-from .tensors import (
-    UNIT,
-    Dimension,
-    Tensor,
-    batch_axes,
-    holding,
-    in_arena,
-    loops,
-    matrices,
-    pointwise_of,
-    product_of,
-)
+from .tensors import UNIT, Dimension, Tensor, holding, in_arena
 
 _LEAST_REREAD = 4096  # elements of a result
 
@@ -57,7 +47,7 @@ class Job:
     contest: Contest
     # With no elements, or a sum of no terms, no kernel or library sees the problem.
     empty: bool = False
-    members: tuple["Job", ...] = ()  # of a chain
+    members: tuple["Job", ...] = ()  # of a chain or a group
 
 
 class JobList:

@@ -9,7 +9,8 @@ from ..codegen.formulas import Formula
 from ..graph.value import Value
 from ..schedules.problem import Axis, Lines, count
 from .fusion import Region
-from .tensors import UNIT, Dimension, Loops, Tensor, in_arena, innermost
+from .problems import Loops, innermost
+from .tensors import UNIT, Dimension, Tensor, in_arena
 
 if TYPE_CHECKING:
     from .jobs import JobList

@@ -10,6 +10,7 @@ import numpy as np
 from ..codegen import machine
 from ..codegen.kernel import Code
 from ..core import arrays
+from ..core.errors import UnavailableError
 from ..core.packing import Format
 from ..core.sizes import show
 from ..core.target import Target
@@ -30,6 +31,11 @@ _LARGE_BYTES = 2**19  # such an output can afford Python, which aligns it and re
 
 def thread_count(target: Target) -> int:
     return min(threads.count(), target.num_cores or threads.count())
+
+
+def check_cpu(target: Target) -> None:
+    if missing := target.cpu.missing_here():
+        raise UnavailableError(f"code for `{target}` cannot run here: {missing}")
 
 
 def kernels(plan: Plan) -> Iterator[Code]:

@@ -9,7 +9,6 @@ import numpy as np
 from ..codegen.roster import B, C, Field, row_words
 from ..codegen.values import WORD
 from ..core.dtypes import INT64, Array
-from ..core.errors import UnavailableError
 from ..core.target import Target
 from ..runtime import lists
 from ..runtime.dispatcher import Dispatcher
@@ -19,9 +18,9 @@ from ..schedules.problem import Group, Kind
 from ..strategy import selection, table
 from ..strategy.explanation import Explanation
 from ..strategy.selection import Contest
-from . import explaining, overlaps
+from . import explaining, libraries, overlaps
 from .jobs import Job, describe_types
-from .linker import Linker
+from .linker import Linker, check_cpu
 from .planner import Plan
 from .tensors import Storage, Tensor
 
@@ -80,12 +79,11 @@ class Runner:
 
     def __init__(self, op: str, kinds: tuple[Kind, ...], linker: Linker) -> None:
         target = linker.target
-        if missing := target.cpu.missing_here():
-            raise UnavailableError(f"code for `{target}` cannot run here: {missing}")
-        explaining.open_libraries(target)
+        check_cpu(target)
+        libraries.open_all(target)
         self._group = Group(kinds, 1, 0)
         plan = _plan(op, self._group, target)
-        explaining.warn_of_unused_libraries(target, plan, whole_graph=False)
+        libraries.warn_of_unused(target, plan, whole_graph=False)
         generated = plan.jobs[0].contest.winner.provider == "llvm"
         pairs = ((main if generated else None, epilogue) for main, epilogue in map(body.code_for, kinds))
         self._code = [[each and linker.load(each) for each in pair] for pair in pairs]

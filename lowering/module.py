@@ -14,7 +14,7 @@ from ..core.target import Target, TargetLike
 from ..graph.ir import Graph
 from ..runtime import loader
 from ..strategy.explanation import Explanation
-from . import device_linker, explaining, linker, saving
+from . import device_linker, explaining, forecast, libraries, linker, saving
 from .dispatching import GraphDispatcher
 from .planner import Planner
 
@@ -69,10 +69,10 @@ class Module:
         target, dispatcher, kernels = planner.target, GraphDispatcher(planner), dict[Code, None]()
         missing, on_gpu = target.cpu.missing_here(), target.cpu.is_gpu
         if not on_gpu or (target.libs and device_linker.has_driver()):  # else the code can still be read
-            explaining.open_libraries(target)
-        for number, (_, plan) in enumerate(explaining.likely_plans(planner, {})):
+            libraries.open_all(target)
+        for number, (_, plan) in enumerate(forecast.likely_plans(planner, {})):
             if number == 0:
-                explaining.warn_of_unused_libraries(target, plan)
+                libraries.warn_of_unused(target, plan)
             kernels |= dict.fromkeys(device_linker.kernels(plan) if on_gpu else linker.kernels(plan))
             if not missing and not on_gpu:
                 dispatcher.linker.prepare(plan)

@@ -6,6 +6,7 @@ import numpy as np
 from numpy.lib.array_utils import byte_bounds
 from numpy.lib.stride_tricks import as_strided
 
+from ..core.arrays import refuse_self_overlap
 from ..core.dtypes import Array
 from ..core.errors import ArgumentError
 
@@ -17,6 +18,13 @@ def may_meet(bounds: Array, results: int) -> bool:
     first, last = np.sort(bounds.reshape(2, -1))
     # Two stretches meet if each starts before the other ends. Each result meets itself.
     return bool(starts.searchsorted(last).sum() - ends.searchsorted(first, "right").sum() > len(starts))
+
+
+def refuse_shared(results: Sequence[Array]) -> None:
+    """Raises if any element is part of two of them, or of one twice."""
+    reads_results(results)
+    for index, result in enumerate(results):
+        refuse_self_overlap(result, f"output {index}")
 
 
 def reads_results(results: Sequence[Array], read: Sequence[Array] = ()) -> bool:

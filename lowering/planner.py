@@ -58,7 +58,7 @@ class Plan:
     contests: Mapping[Region, Contest] = field(default_factory=dict)  # the first that each region held
 
     def nodes(self) -> list[Job]:
-        """The jobs, with each chain's members in its place."""
+        """The jobs, with the members of each chain or group in its place."""
         return [member for job in self.jobs for member in job.members or (job,)]
 
 
@@ -80,9 +80,11 @@ class Planner:
             raise ArgumentError(f"force maps an op or a node's name to an implementation, got {force!r}")
         self.target, self.rows, force = target, selection.ranked(table.rows(), target), force or {}
         forced_ops = {str(name).partition(".")[0] for name in force.values()}
-        own_rows = any(isinstance(row.runs, InPython) for row in self.rows["batch_matmul"])
+        self.has_own_rows = any(isinstance(row.runs, InPython) for row in self.rows["batch_matmul"])
         # Unless our own kernels have every product to themselves, none may vanish into another node.
-        self.shares_products = bool(target.libs or own_rows or forced_ops & products.OPS or target.cpu.is_gpu)
+        self.shares_products = bool(
+            target.libs or self.has_own_rows or forced_ops & products.OPS or target.cpu.is_gpu
+        )
         spell_out = "attention" not in self.rows or (bool(target.libs) and "attention" not in forced_ops)
         graph = simplify(graph, self.shares_products, spell_out)
         graph = graph if self.shares_products else merge_products(graph)
@@ -282,9 +284,8 @@ class Planning:
             )
             for size, start, step, (length, *_) in zip(source.shape, starts, steps, like, strict=True):
                 if length and not (0 <= start < size and 0 <= start + step * (length - 1) < size):
-                    raise ShapeError(
-                        f"{self._planner.names[node]!r} (slice) breaks its op's rules"
-                    )  # in a file
+                    # Only a forged saved module gets here.
+                    raise ShapeError(f"{self._planner.names[node]!r} (slice) breaks its op's rules")
             return source.sliced(starts, steps, like)
         source = _in_memory_order(source, node, self._planner.users[node])
         if reshaped := source.reshaped(like):

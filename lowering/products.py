@@ -14,7 +14,8 @@ from ..core.packing import Scaling
 from ..graph.value import Value
 from ..strategy.selection import Contest
 from .fusion import Region
-from .tensors import Dimension, Tensor, holding, in_arena, product_of
+from .problems import product_of
+from .tensors import Dimension, Tensor, holding, in_arena
 
 if TYPE_CHECKING:
     from .jobs import JobList

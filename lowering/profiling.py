@@ -19,7 +19,7 @@ from ..runtime.dispatcher import Dispatcher
 from ..runtime.program import Header, Program, Step
 from ..schedules import peak
 from ..strategy.explanation import Explanation
-from . import device_linker, explaining, linker
+from . import device_linker, explaining, forecast, linker
 from .costs import flops
 from .dispatching import GraphDispatcher
 from .jobs import Job
@@ -129,7 +129,7 @@ class _Fixed(Dispatcher):
 
 def _on_cpu(dispatcher: GraphDispatcher, inputs: list[Array]) -> tuple[Plan, Callable[[], list[float]]]:
     """Each step is a program of its own. They share the arena that the whole program has made."""
-    plan = explaining.steady_plan(*dispatcher.situate(inputs, None))
+    plan = forecast.steady_plan(*dispatcher.situate(inputs, None))
     whole, *singles = dispatcher.linker.programs_by_step(plan, len(inputs))
     out, counts = whole.allocate(), (len(inputs), dispatcher.output_count)
     first, *calls = (

@@ -12,7 +12,8 @@ from ..graph.value import Value
 from ..schedules.problem import Pointwise, Product, Routine, Solve
 from ..strategy.libraries import routines
 from .fusion import Region
-from .tensors import Tensor, batch_axes, holding, in_arena, pointwise_of, product_of
+from .problems import batch_axes, pointwise_of, product_of
+from .tensors import Tensor, holding, in_arena
 
 if TYPE_CHECKING:
     from .jobs import JobList
@@ -120,7 +121,7 @@ class RoutineJobs:
         op, dtype, result = self.node.op, self.node.dtype, self.result
         inputs = self.inputs[: 1 if op in ("syrk_batch", "trsm_batch") else None]
         start = self.inputs[1] if op == "trsm_batch" else self.old
-        if not routines.addresses(self.routine, len(inputs), result.matrix(), None):
+        if not routines.can_address(self.routine, len(inputs), result.matrix(), None):
             self.result = in_arena(dtype, result.dimensions)
         if self.beta == 0 and op in (
             *blas.PRODUCTS,
@@ -134,7 +135,7 @@ class RoutineJobs:
             self._starting_from(start)
         output = self.result.matrix()
         for index, x in enumerate(inputs):
-            if not routines.addresses(self.routine, index, x.matrix(), output):
+            if not routines.can_address(self.routine, index, x.matrix(), output):
                 like = [
                     *(side if side.stride else side._replace(size=1) for side in x.dimensions[:-2]),
                     *x.dimensions[-2:],

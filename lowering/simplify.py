@@ -8,7 +8,7 @@ from ..core.dtypes import DType
 from ..core.sizes import Shape
 from ..graph import attention, blas, layout, pointwise, products, reference
 from ..graph.ir import Graph
-from ..graph.value import VIEWS, Value
+from ..graph.value import VIEWS, Value, sizes_of
 from . import patterns
 
 _MOST_COMPARED = 64  # elements of constants that are merged when equal
@@ -53,8 +53,7 @@ class Simplifying(Graph):
         return next((better for rule in rules if (better := rule(node)) is not None), None)
 
     def _folded(self, node: Value) -> Value | None:
-        numbers = [*node.shape, *node.attributes.get("starts", ()), *node.attributes.get("values", ())]
-        if not all(isinstance(size, int) for size in (*numbers, node.attributes.get("start", 0))):
+        if not all(isinstance(size, int) for size in sizes_of(node)):
             return None
         if not all(operand in self._static for operand in node.operands):
             return None

@@ -27,7 +27,7 @@ from .worklist import Blocks, batch_arguments
 
 MIN_DEPTH, MAX_DEPTH = 128, 1024
 LEAST_STRIPS = 4  # that each read of a tile's rows of A is used for
-MODEST_ROWS = 32  # packing B costs about as much as multiplying six rows, so so few seldom repay it
+MODEST_ROWS = 32  # packing B costs about six rows' work, which this few rows seldom repay
 FEW_ROWS = 16
 TALL = 1024
 LEAST_PREPACKED_BYTES, MOST_DUPLICATED_BYTES = 2048, 2**20
@@ -40,7 +40,7 @@ STREAMS = 8  # rows of B read side by side: as many as the CPU prefetches, and a
 SHORT_ROW_BYTES = 4096  # too short for the CPU's own prefetching to get going
 
 
-class Reading(enum.Enum):
+class BSource(enum.Enum):
     """How the tiles come by B."""
 
     IN_PLACE, PACKED, STREAMED, PREPACKED = range(4)
@@ -107,13 +107,13 @@ def direct(product: Product, cpu: CPU, threads: int) -> Launch:
     """Operands stay in place wherever vectors can load them."""
     product = product.arranged()
     spread = abs(product.b.row_stride) * product.k > 2 * cpu.l1_bytes and product.m > MODEST_ROWS
-    reading = Reading.IN_PLACE if product.b.by_rows and not spread else Reading.PACKED
+    reading = BSource.IN_PLACE if product.b.by_rows and not spread else BSource.PACKED
     return _launch(product, cpu, threads, product.k, reading)
 
 
 def blocked(product: Product, cpu: CPU, threads: int) -> Launch:
     product = product.arranged()
-    return _launch(product, cpu, threads, depth_block(product.k, cpu), Reading.PACKED)
+    return _launch(product, cpu, threads, depth_block(product.k, cpu), BSource.PACKED)
 
 
 def rejects_prepacked(product: Product, cpu: CPU) -> str | None:
@@ -137,7 +137,7 @@ def prepacked(product: Product, cpu: CPU, threads: int) -> Launch:
     product = product.folded().folded()
     b = Operand(INT4 if product.scaling else product.b.dtype, 0, 0, True)
     product = replace(product, b=b, fixed=product.fixed._replace(n=True, k=True))
-    return _launch(product, cpu, threads, depth_block(product.k, cpu, prepacked=True), Reading.PREPACKED)
+    return _launch(product, cpu, threads, depth_block(product.k, cpu, prepacked=True), BSource.PREPACKED)
 
 
 def expands(form: Format, m: int) -> bool:
@@ -162,10 +162,10 @@ def streams(product: Product, cpu: CPU) -> bool:
 
 
 def streamed(product: Product, cpu: CPU, threads: int) -> Launch:
-    return _launch(product, cpu, threads, min(STREAMS, product.k), Reading.STREAMED)
+    return _launch(product, cpu, threads, min(STREAMS, product.k), BSource.STREAMED)
 
 
-def _launch(product: Product, cpu: CPU, threads: int, kc: int, reading: Reading) -> Launch:
+def _launch(product: Product, cpu: CPU, threads: int, kc: int, reading: BSource) -> Launch:
     nest = Nest(product, cpu, threads, kc, reading)
     scratch, scratch_bytes = nest.scratch()
     fixed, b_fixed = product.layout_fixed, product.b_fixed
@@ -212,7 +212,7 @@ def _launch(product: Product, cpu: CPU, threads: int, kc: int, reading: Reading)
 class Nest:
     """How one product is cut up, from tasks down to tiles."""
 
-    def __init__(self, product: Product, cpu: CPU, threads: int, kc: int, reading: Reading) -> None:
+    def __init__(self, product: Product, cpu: CPU, threads: int, kc: int, reading: BSource) -> None:
         self.product, self.cpu, self.kc = product, cpu, kc
         a, size = product.a, product.dtype.itemsize
         self.m_fixed = product.exact and not is_tall(product)
@@ -220,10 +220,10 @@ class Nest:
             product.layout_fixed and 0 < abs(a.column_stride) * kc <= cpu.l1_bytes
         )  # then any stride will do
         self.pack_a = a.dtype != product.dtype or not (a.by_rows or near) or _is_far(product)
-        self.pack_b, self.streaming = reading is Reading.PACKED, reading is Reading.STREAMED
+        self.pack_b, self.streaming = reading is BSource.PACKED, reading is BSource.STREAMED
 
         self.prepacked, dtypes = None, (a.dtype, product.b.dtype, product.dtype)
-        if reading is Reading.PREPACKED:
+        if reading is BSource.PREPACKED:
             self.prepacked = weight_format(cpu, *dtypes, product.scaling, product.short)
             self.pack_b = expands(self.prepacked, product.m)
         vectors = Vectors.widest(cpu, product.dtype)._replace(
@@ -328,15 +328,15 @@ def _even_part(total: int, most: int) -> int:
     return ceil_div(total, ceil_div(total, most))
 
 
-def _tiling(product: Product, vectors: Vectors, kc: int, reading: Reading) -> Tiling:
+def _tiling(product: Product, vectors: Vectors, kc: int, reading: BSource) -> Tiling:
     m, n, cpu = product.m, product.n, vectors.cpu
-    flat = reading in (Reading.STREAMED, Reading.PREPACKED) and m <= 2
-    if reading is Reading.PREPACKED:
+    flat = reading in (BSource.STREAMED, BSource.PREPACKED) and m <= 2
+    if reading is BSource.PREPACKED:
         return shapes.in_strips(vectors, m, n, kc, product.exact and not is_tall(product), flat)
     if flat or not product.layout_fixed:
         return shapes.general(vectors, m, n, product.exact, product.b_fixed, flat)
     block = kc * n * product.dtype.itemsize
-    close = reading is Reading.PACKED and block <= cpu.l2_bytes // 2
+    close = reading is BSource.PACKED and block <= cpu.l2_bytes // 2
     b_cycles = 0 if _fits_l1(block, cpu) else shapes.L2_CYCLES if close else 2.2
     if product.exact and not is_tall(product):
         return shapes.fitted(vectors, m, n, kc, b_cycles)

@@ -31,14 +31,14 @@ class Schedule(NamedTuple):
 
 def launch(problem: Gather, cpu: CPU, threads: int) -> Launch:
     cut = Cut.of(problem.rows, problem.columns, min(problem.columns, pointwise.TASK_ELEMENTS))
-    if problem.columns <= _FEW_COLUMNS:
+    items, checks = count(problem.axes), len(problem.operands) == 1
+    if problem.columns <= _FEW_COLUMNS and items * problem.rows >= pointwise.TASK_ELEMENTS:
         cut = cut._replace(
             columns=problem.columns, width=problem.columns, blocks=cut.blocks._replace(columns=1)
         )
     layouts = tuple(Layout.by_kind(operand, False) for operand in problem.operands)
     indexed = tuple((late(size), late(stride)) for size, stride in problem.indexed)
     schedule, arguments = separate(Schedule(cut, layouts, indexed))
-    items, checks = count(problem.axes), len(layouts) == 1
     cycles = (
         items
         * problem.rows

@@ -41,7 +41,7 @@ def _tile(product: Product, cpu: CPU) -> tuple[int, int]:
 
 
 def _copied(product: Product, cpu: CPU, axis: Axis) -> tuple[int, int]:
-    """How many elements of an item's A and B are."""
+    """How many elements of an item's A, and of its B, are copied to the scratch."""
     (height, width), (a_step, b_step, *_) = _tile(product, cpu), axis.strides
     return product.m * product.k * bool(a_step and product.n > width), product.k * product.n * bool(
         b_step and product.m > height

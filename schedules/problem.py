@@ -269,7 +269,7 @@ class Pointwise:
 
 @dataclass(frozen=True)
 class Solve:
-    """A X = alpha B, where A is n by n. Unless it is `scaled`, alpha is 1; if so, alpha follows X."""
+    """A X = alpha B, where A is n by n. If `scaled`, alpha is the operand after X; otherwise it is 1."""
 
     n: int
     columns: int

@@ -57,7 +57,7 @@ class Explanation:
         for (node, *others), rows in shown:
             name = display(node.name) + (f" and {len(others)} more" if others else "")
             head = f"{name}  {node.op}  {node.signature}" + (
-                f"  fused: {_counted(node.fused)}" if node.fused else ""
+                f"  fused: {', '.join(counted(node.fused))}" if node.fused else ""
             )
             lines.append(head)
             if brief and len(node.candidates) == 1:  # there was no choice to explain
@@ -87,5 +87,5 @@ class Explanation:
     __repr__ = __str__
 
 
-def _counted(ops: list[str]) -> str:
-    return ", ".join(op if count == 1 else f"{op} x{count}" for op, count in Counter(ops).items())
+def counted(ops: list[str]) -> list[str]:
+    return [op if count == 1 else f"{op} x{count}" for op, count in Counter(ops).items()]

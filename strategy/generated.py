@@ -7,6 +7,7 @@ from ..codegen.kernel import Launch
 from ..core.cpus import CPU
 from ..core.target import Target
 from ..graph import blas
+from ..graph.lines import OPS as LINE_OPS
 from ..schedules import blocking, chain, gather, lanes, lines, pointwise, rows, small, solve
 from ..schedules.attention import single, strips
 from ..schedules.groups import drawing, filling
@@ -73,10 +74,7 @@ ROWS = (
     _row("attention.llvm.single", SPECIALISED, single.launch, single.rejects),
     _row("attention.llvm.strips", GENERAL, strips.launch),
     *(_row(f"{op}.llvm", GENERAL, pointwise.launch) for op in ("pointwise", "copy")),
-    *(
-        _row(f"{op}.llvm", GENERAL, lines.launch)
-        for op in ("reduce", "cumsum", "softmax", "layer_norm", "rms_norm")
-    ),
+    *(_row(f"{op}.llvm", GENERAL, lines.launch) for op in sorted(LINE_OPS)),
     *(_row(f"{op}.llvm", GENERAL, gather.launch) for op in ("gather", "bounds")),
     _row("chain.llvm", GENERAL, chain.launch),
 )

@@ -5,6 +5,7 @@ from typing import Any
 
 from ..codegen.grid import Grid
 from ..graph import blas
+from ..graph.lines import OPS as LINE_OPS
 from ..schedules.gpu import elements, lines, small, solve, tensor, tiled
 from ..schedules.problem import Product, Routine, Solve
 from .row import GENERAL, GROUP_OPS, SPECIALISED, TYPICAL_MULTIPROCESSORS, OnDevice, Row
@@ -46,8 +47,5 @@ ROWS = (
     *(_row(f"{op}.nvptx.{name}", *_PRODUCTS[name]) for op in GROUP_OPS for name in ("tensor", "tiled")),
     *(_row(f"{op}.nvptx", GENERAL, _routine) for op in sorted(blas.OPS)),
     *(_row(f"{op}.nvptx", GENERAL, elements.launch) for op in ("pointwise", "copy", "gather", "bounds")),
-    *(
-        _row(f"{op}.nvptx", GENERAL, lines.launch)
-        for op in ("reduce", "cumsum", "softmax", "layer_norm", "rms_norm")
-    ),
+    *(_row(f"{op}.nvptx", GENERAL, lines.launch) for op in sorted(LINE_OPS)),
 )

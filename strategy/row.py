@@ -9,10 +9,14 @@ from ..codegen.kernel import Launch
 from ..core.target import Target
 from ..runtime.cuda.program import LibraryCall
 
-LIBRARY, SPECIALISED, GENERAL = 30, 20, 10
+LIBRARY_PRIORITY, SPECIALISED, GENERAL = 30, 20, 10
 TYPICAL_MULTIPROCESSORS = 132  # for a GPU that is not at hand
 GENERATORS = ("llvm", "nvptx")
 GROUP_OPS = ("grouped_matmul", "segment_matmul")
+
+
+def provider_of(implementation: str) -> str:
+    return implementation.partition(".")[2].partition(".")[0]
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,7 +46,7 @@ class Row:
 
     @property
     def provider(self) -> str:
-        return self.name.split(".")[1]
+        return provider_of(self.name)
 
     @property
     def generated(self) -> bool:

@@ -92,7 +92,7 @@ class Contest:
         summary = "nothing to compute" if empty else winner.summary(self.problem, self.target)
         how = "forced; " if self.forced else "tuned; " if self.record else ""
         yield Candidate(winner.name, winner.priority, "chosen", how + summary, self._seconds(winner))
-        reasons = {row: self.refusal(row) for row in self.rows if row.name != winner.name}
+        reasons = {row: self.shown_rejection(row) for row in self.rows if row.name != winner.name}
         for row in sorted((row for row, reason in reasons.items() if reason is None), key=self._rank):
             yield Candidate(
                 row.name, row.priority, "outranked", self._defeat(row, winner), self._seconds(row)
@@ -101,7 +101,7 @@ class Contest:
             if reason is not None:
                 yield Candidate(row.name, row.priority, "rejected", reason)
 
-    def refusal(self, row: Row) -> str | None:
+    def shown_rejection(self, row: Row) -> str | None:
         """None too for a row that lost in tuning, whatever was then made of the problem for the winner."""
         lost = self._seconds(row) and self._rank(row) >= self._rank(self.winner)
         return None if lost else self.rejection(row)

@@ -12,13 +12,15 @@ from ..runtime.dispatcher import forget_programs
 from ..schedules.problem import Product
 from . import generated, nvptx
 from .libraries import cblas, cublas, cudnn, mkl
+from .libraries.library import Library
 from .row import GENERATORS, InPython, Row
 
-LIBRARIES = {library.name: library for library in (mkl.LIBRARY, cblas.LIBRARY, cublas.LIBRARY, cudnn.LIBRARY)}
+_LIBRARY_FILES = (mkl, cblas, cublas, cudnn)
+LIBRARIES: dict[str, Library] = {file.LIBRARY.name: file.LIBRARY for file in _LIBRARY_FILES}
 _OUR_PROVIDERS = {*GENERATORS, *(name for names in LIBRARY_NAMES.values() for name in names)}
 _OPEN_OPS = ("batch_matmul",)
 
-_rows = [*mkl.ROWS, *cblas.ROWS, *generated.ROWS, *cublas.ROWS, *cudnn.ROWS, *nvptx.ROWS]
+_rows: list[Row] = [row for file in (*_LIBRARY_FILES, generated, nvptx) for row in file.ROWS]
 
 
 def rows() -> tuple[Row, ...]:

@@ -16,6 +16,7 @@ import pytest
 
 import stratagemm as sg
 from stratagemm.core import dlpack
+from stratagemm.core.target import LIBRARIES
 from stratagemm.runtime.cuda import arrays as device_arrays
 from stratagemm.runtime.cuda import device, driver
 from stratagemm.strategy import table
@@ -41,8 +42,12 @@ IMPLEMENTATIONS = [
     for name, row in PRODUCT_ROWS.items()
     if name != LANES
 ]
-TARGETS = ["llvm", "llvm -libs=cblas", pytest.param("llvm -libs=mkl", marks=needs_mkl)][
-    : 1 if STAND_IN else 3
+TARGETS = [
+    "llvm",
+    *(
+        pytest.param(f"llvm -libs={name}", marks=[needs_mkl] * (name == "mkl"))
+        for name in (() if STAND_IN else sorted(LIBRARIES["llvm"]))
+    ),
 ]
 
 

@@ -16,7 +16,7 @@ from ...core.target import TargetLike
 from ...graph import blas
 from ...graph.blas import Special
 from ..dispatch import DEFAULT_TARGET as LLVM
-from ..dispatch import update
+from ..dispatch import needed, update
 from ..shortcuts import operator
 from . import lists
 
@@ -114,7 +114,7 @@ def trsm_batch(
     """Solves `op(A) X = alpha B`, or on the right `X op(A) = alpha B`, for a triangular A. X replaces B."""
     if isinstance(a, _LISTS):
         return lists.run(trsm_batch, locals())
-    return _run(blas.trsm_batch, (a,), _needed(b), alpha, 0, (side, uplo, trans, unit_diagonal), target)
+    return _run(blas.trsm_batch, (a,), needed(b), alpha, 0, (side, uplo, trans, unit_diagonal), target)
 
 
 @operator
@@ -130,7 +130,7 @@ def axpy_batch(x: Any, y: Any, *, alpha: Any = 1, target: TargetLike = LLVM) -> 
     """`y += alpha x`."""
     if isinstance(x, _LISTS):
         return lists.run(axpy_batch, locals())
-    return _run(blas.update, (x,), _needed(y), alpha, 1, ("axpy_batch",), target)
+    return _run(blas.update, (x,), needed(y), alpha, 1, ("axpy_batch",), target)
 
 
 @operator
@@ -138,7 +138,7 @@ def axpby(x: Any, y: Any, *, alpha: Any = 1, beta: Any = 1, target: TargetLike =
     """`y = alpha x + beta y`."""
     if isinstance(x, _LISTS):
         return lists.run(axpby, locals())
-    return _run(blas.update, (x,), _needed(y), alpha, beta, ("axpby",), target)
+    return _run(blas.update, (x,), needed(y), alpha, beta, ("axpby",), target)
 
 
 @operator
@@ -146,7 +146,7 @@ def copy_batch(x: Any, y: Any, *, target: TargetLike = LLVM) -> Any:
     """`y = x`."""
     if isinstance(x, _LISTS):
         return lists.run(copy_batch, locals())
-    return _run(blas.update, (x,), _needed(y), 1, 0, ("copy_batch",), target)
+    return _run(blas.update, (x,), needed(y), 1, 0, ("copy_batch",), target)
 
 
 @operator
@@ -169,7 +169,7 @@ def gemm_bias(
     if factors.dtype.kind == "f" and all(abs(factor) < 2**31 and factor % 1 == 0 for factor in factors):
         factors = factors.astype(INT32)
     offsets = map(_offset, "abc", (a_offset, b_offset, c_offset))
-    return update(blas.gemm_bias, (_needed(a), _needed(b), factors, *offsets), c, (special,), target)
+    return update(blas.gemm_bias, (needed(a), needed(b), factors, *offsets), c, (special,), target)
 
 
 def _run(
@@ -182,19 +182,13 @@ def _run(
     target: Any,
 ) -> Any:
     factors, special = _factors(alpha, beta)
-    return update(op, (*map(_needed, inputs), factors), output, (special, *flags), target)
+    return update(op, (*map(needed, inputs), factors), output, (special, *flags), target)
 
 
 def _offset(name: str, given: Any) -> Any:
     if isinstance(given, int | np.integer) and not -(2**31) <= given < 2**31:
         raise ArgumentError(f"gemm_bias: {name}_offset must fit in int32, got {given}")
-    return None if type(given) is int and not given else _needed(given)
-
-
-def _needed(operand: Any) -> Any:
-    if operand is None:
-        raise ArgumentError("an operand is None")
-    return operand
+    return None if type(given) is int and not given else needed(given)
 
 
 def _factors(alpha: Any, beta: Any) -> tuple[Array, Special]:

@@ -12,7 +12,6 @@ from ...core import arrays, dlpack
 from ...core.dtypes import Array, DType, as_dtype
 from ...core.errors import ArgumentError, Error, ShapeError
 from ...core.sizes import show
-from ...core.target import Target
 from ...graph import blas
 from ...graph.value import Value
 from ...lowering import overlaps
@@ -20,7 +19,7 @@ from ...runtime.lists import Reading
 from ...schedules.groups.body import MOST_SOLVED
 from ...schedules.problem import Structure
 from ...strategy.explanation import Explanation
-from ..dispatch import DEFAULT_TARGET, Asking, gpu_target
+from ..dispatch import DEFAULT_TARGET, Asking, gpu_target, parsed
 from ..grouped.problems import Problems
 from ..grouped.running import attempt
 from ..jit import Jitted
@@ -62,7 +61,7 @@ def run(routine: Callable[..., Any], given: dict[str, Any]) -> Any:
                 f"{name}: {keys[0]} is a list, so {key} must be one too, got {type(value).__name__}"
             )
     if not count:
-        Target.parse(target.target if asking else target)
+        parsed(target)
     results = None if asking else _together(name, arguments, keys, target)
     things = (x for key in keys for x in arguments[key] or ())
     if not asking and gpu_target(target) and any(dlpack.gpu_of(x) is not None for x in things):
@@ -73,9 +72,7 @@ def run(routine: Callable[..., Any], given: dict[str, Any]) -> Any:
         }
         if asking:
             nodes = [node for each in _one_by_one(routine, arguments, count, target) for node in each.nodes]
-            apart = Explanation(
-                str(Target.parse(target.target)), nodes, ["Each problem is a call of its own."]
-            )
+            apart = Explanation(str(parsed(target)), nodes, ["Each problem is a call of its own."])
             return _together(name, arguments, keys, target) or apart
         results = _together(name, arguments, keys, target) or _by_way_of_copies(
             routine, arguments, output, count, target
@@ -122,9 +119,7 @@ def _by_way_of_copies(
     results = _one_by_one(routine, arguments | {output: copies}, count, target)
     if not outputs:
         return results
-    overlaps.reads_results(outputs)
-    for array in outputs:
-        arrays.refuse_self_overlap(array, "an output")
+    overlaps.refuse_shared(outputs)
     for index, (array, result) in enumerate(zip(outputs, results, strict=True)):
         kept: Any = True
         if output == "c" and (uplo := arguments.get("uplo")):
@@ -139,11 +134,7 @@ def _together(name: str, arguments: dict[str, Any], keys: Sequence[str], target:
     firsts = [arguments[key][0] for key in keys if arguments[key]]
     if name not in _GROUPED or set(map(type, firsts)) != {np.ndarray} or gpu_target(target):
         return None
-    if (
-        target != DEFAULT_TARGET
-        and name != "gemm_batch"
-        and Target.parse(target.target if isinstance(target, Asking) else target).libs
-    ):
+    if target != DEFAULT_TARGET and name != "gemm_batch" and parsed(target).libs:
         return None
     if not _suits(name, len(keys) - 1, *[first.dtype for first in firsts]):
         return None

@@ -16,10 +16,11 @@ from ...core.sizes import show
 from ...core.target import Target
 from ...graph import groups, integers, pointwise
 from ...graph.ir import Graph
+from ...graph.products import transpose_flag
 from ...lowering import overlaps
 from ..dispatch import Asking
 from .post_ops import Recipe
-from .problems import OP, Problems, extras_of, flag
+from .problems import OP, Problems, extras_of
 from .running import attempt
 
 
@@ -27,8 +28,8 @@ def run(given: Problems, out_dtype: DTypeLike | None, target: Any) -> Any:
     p = given._replace(
         a=_converted("a", given.a),
         b=_converted("b", given.b),
-        transpose_a=_normalised(functools.partial(flag, OP), given.transpose_a),
-        transpose_b=_normalised(functools.partial(flag, OP), given.transpose_b),
+        transpose_a=_normalised(functools.partial(transpose_flag, OP), given.transpose_a),
+        transpose_b=_normalised(functools.partial(transpose_flag, OP), given.transpose_b),
         alpha=_normalised(_plain_number, given.alpha),
         beta=_normalised(_plain_number, given.beta),
     )
@@ -43,9 +44,7 @@ def run(given: Problems, out_dtype: DTypeLike | None, target: Any) -> Any:
         p = p._replace(extras=tuple([_converted("extras", entry, i) for i, entry in enumerate(entries)]))
     outputs = given.c and [arrays.writable_view(x, f"{p.name}: out[{i}]") for i, x in enumerate(given.c)]
     if outputs and not all(map(arrays.takes_results, outputs)):  # the roster will only see copies of some
-        overlaps.reads_results(outputs)
-        for index, output in enumerate(outputs):
-            arrays.refuse_self_overlap(output, f"{OP}: out[{index}]")
+        overlaps.refuse_shared(outputs)
     p = p._replace(
         c=outputs
         and tuple(

@@ -71,12 +71,6 @@ def extras_of(entry: Any) -> tuple[Any, ...]:
     return () if entry is None else tuple(entry) if isinstance(entry, _LISTS) else (entry,)
 
 
-def flag(what: str, given: Any) -> bool:
-    if not isinstance(given, int | np.bool_) or given not in (False, True):
-        raise ArgumentError(f"{what}: a transpose flag is True or False, got {given!r}")
-    return bool(given)
-
-
 def _listed(name: str, what: str, given: Any) -> tuple[Any, ...]:
     if not isinstance(given, _LISTS) and not (isinstance(given, np.ndarray) and given.ndim == 3):
         raise ArgumentError(f"{name}: {what} must be a list of matrices, got {type(given).__name__}")

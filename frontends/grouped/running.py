@@ -20,13 +20,12 @@ from ...core.cpus import CPU
 from ...core.dtypes import Array, DType, as_dtype
 from ...core.errors import DTypeError, OutOfMemoryError
 from ...core.packing import Format, PackedWeights
-from ...core.target import Target
 from ...lowering import lists
 from ...lowering.lists import Part, Runner, Source
 from ...runtime.lists import Reading
 from ...schedules.problem import Kind
 from .. import eager
-from ..dispatch import Asking
+from ..dispatch import Asking, parsed
 from . import post_ops
 from .post_ops import Recipe, Traced
 from .problems import OP, Problems
@@ -70,14 +69,12 @@ def attempt(p: Problems, out_dtype: DTypeLike | None, target: Any, marks: Sequen
     ):
         return None
     asking, packs = isinstance(target, Asking), PackedWeights in [type(x.b[0]) for x in sorted_problems]
-    parsed = Target.parse(target.target if asking else target) if asking or packs else None
-    parts = [
-        part for x in sorted_problems if (part := _part(x, out_dtype, parsed.cpu if parsed else None, asking))
-    ]
+    cpu = parsed(target).cpu if asking or packs else None
+    parts = [part for x in sorted_problems if (part := _part(x, out_dtype, cpu, asking))]
     if len(parts) < len(sorted_problems):
         return None
-    if asking and parsed:
-        return lists.explain(OP, parts, parsed)
+    if asking:
+        return lists.explain(OP, parts, parsed(target))
     runner = eager.runner(OP, tuple([part.kind for part in parts]), target)
     if (done := runner.run(parts, fresh=p.c is None)) is None:
         return None

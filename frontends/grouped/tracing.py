@@ -12,11 +12,12 @@ from ...core.packing import PackedWeights
 from ...core.target import Target
 from ...graph import groups, integers, layout, pointwise, products
 from ...graph.ir import Graph
+from ...graph.products import transpose_flag
 from ...graph.value import Value
 from ...lowering.module import Module, compile
 from ..dispatch import explain
 from .post_ops import Recipe
-from .problems import OP, Problems, extras_of, flag
+from .problems import OP, Problems, extras_of
 
 _MOST_MODULES = 64
 _MODULES: dict[Any, Any] = {}
@@ -29,7 +30,7 @@ def nodes(graph: Graph, p: Problems, out_dtype: DTypeLike | None) -> list[Value]
 def _node(graph: Graph, what: str, p: Problems, out_dtype: DTypeLike | None) -> Value:
     recipe = Recipe.of(what, p)
     a, b = (
-        layout.matrix_transpose(graph.lift(x)) if flag(what, flip) else graph.lift(x)
+        layout.matrix_transpose(graph.lift(x)) if transpose_flag(what, flip) else graph.lift(x)
         for x, flip in ((p.a, p.transpose_a), (p.b, p.transpose_b))
     )
     groups.check(what, a, b)

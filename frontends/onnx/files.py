@@ -15,6 +15,7 @@ from google.protobuf.message import DecodeError, Message
 
 from ...core.dtypes import INT4, UINT8, Array, DType
 from ...core.errors import ArgumentError, ModelError
+from ...core.packing import split_int4
 
 _LEAST_DEFERRED = 4096  # bytes
 _LEAST_MAPPED = 2**18
@@ -99,7 +100,7 @@ class Weights:
                 f"{file.path} is truncated: it ends at byte {file.size}, within tensor {tensor.name!r}"
             )
         if dtype == INT4:
-            return lambda: _split_bytes(file.read(int(offset), (size,), UINT8), shape)
+            return lambda: split_int4(file.read(int(offset), (size,), UINT8), shape)
         return lambda: file.read(int(offset), shape, dtype)
 
     def _open(self, location: str, name: str) -> WeightFile:
@@ -126,12 +127,6 @@ class Weights:
             except OSError as error:
                 raise ModelError(f"cannot read the weights file {path}: {error.strerror}") from None
         return self._files[location]
-
-
-def _split_bytes(pairs: Array, shape: tuple[int, ...]) -> Array:
-    """int4 is stored two to a byte, the even element in the low half."""
-    halves: Array = np.stack([pairs & 15, pairs >> 4], -1).view(INT4)
-    return halves.reshape(-1)[: math.prod(shape)].reshape(shape)
 
 
 def _stays_inside(path: Path, model: Path) -> bool:

@@ -11,8 +11,9 @@ from ...core.sizes import as_shape
 from ...graph.ir import Graph, check_node_count
 from ...graph.value import VIEWS, Value
 from . import arithmetic, attention, layers, quantised, shapes  # noqa: F401  (they register their converters)
+from .evaluating import Evaluator
 from .files import Weights
-from .node import CONVERTERS, Evaluator, Node, dtype_of
+from .node import CONVERTERS, Node, dtype_of
 
 LEAST_OPSET = 11
 _DOMAINS = ("", "ai.onnx")

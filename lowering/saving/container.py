@@ -15,6 +15,7 @@ import numpy as np
 
 from ...core.dtypes import INT4, UINT8, Array, DType, as_dtype
 from ...core.errors import FileError
+from ...core.packing import split_int4
 from ...core.sizes import as_shape, resolve
 
 MAGIC, VERSION = b"\x89SGM\r\n\x1a\n", 1
@@ -91,9 +92,7 @@ def read(data: Any, name: str) -> tuple[bytes, Callable[[dict[str, Any]], Array]
         if offset % ALIGNMENT or not 0 <= offset <= len(stored) - count:
             raise ValueError(f"an array at {offset} is out of place")
         part = stored[offset : offset + count]
-        if dtype == INT4:
-            part = np.stack([part & 15, part >> 4], 1).reshape(-1)[: math.prod(shape)]
-        return part.view(dtype).reshape(shape)
+        return split_int4(part, shape) if dtype == INT4 else part.view(dtype).reshape(shape)
 
     return bytes(body[_PREAMBLE.size : _PREAMBLE.size + header_bytes]), array
 

@@ -12,13 +12,11 @@ from ...core.sizes import as_shape, resolve
 from ...core.symbols import FUNCTIONS, Factor, Size, Symbol
 from ...graph import checking
 from ...graph.ir import Graph, check_node_count
-from ...graph.value import Value
+from ...graph.value import SIZE_ATTRIBUTES, Value
 from ...runtime import workspace
 from ...schedules.blocking import packing_format
 from ..planner import Planner
 from .container import Arrays
-
-_SIZES = ("start", "starts", "values")  # the attributes that may hold named sizes
 
 
 def encode(planner: Planner, arrays: Arrays) -> dict[str, Any]:
@@ -89,7 +87,7 @@ def _size(entry: Any) -> Size:
 
 
 def _attribute(key: str, entry: Any) -> Any:
-    if key in _SIZES:
+    if key in SIZE_ATTRIBUTES:
         return _size(entry) if key == "start" else tuple(map(_size, entry))
     return (
         float(entry["float"])

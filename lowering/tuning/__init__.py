@@ -13,7 +13,6 @@ from ...graph.ir import display
 from ...runtime import cache
 from ...strategy import table
 from ...strategy.measurements import Measurement, Record, Tuned
-from ...strategy.row import InPython
 from .. import device_linker, linker
 from ..planner import Known, Planner, Situation
 from . import race, runoff, trials
@@ -36,7 +35,7 @@ def tune(planner: Planner, wanted: bool | Sizes | Sequence[Sizes], budget: float
                 raise
     machine, late, unchecked = _machine(planner.target), 0, 0
     # A user's function may change from run to run under the same name.
-    lasting = not any(isinstance(row.runs, InPython) for row in planner.rows["batch_matmul"])
+    lasting = not planner.has_own_rows
 
     def remembered(description: str, find: Callable[[], Any]) -> Any:
         """Each result is on disk as soon as it is found, so an interruption loses only the one in hand."""

@@ -12,6 +12,7 @@ from ...core import arrays
 from ...core.errors import ArgumentError, OutOfRangeError
 from ...core.sizes import resolve
 from ...strategy.measurements import Record, Tuned
+from ...strategy.row import provider_of
 from ..dispatching import GraphDispatcher
 from ..planner import Known, Planner, Situation
 from . import race
@@ -31,7 +32,7 @@ def preferring(tuned: Tuned, found: str | None) -> Tuned:
 
     def changed(record: Record) -> Record:
         timed = [row for row, measurement in record.items() if measurement.seconds]  # ours first, by priority
-        kept = timed[:1] if choice == USUAL else [row for row in timed if row.split(".")[1] == choice]
+        kept = timed[:1] if choice == USUAL else [row for row in timed if provider_of(row) == choice]
         if choice == WINNERS or not kept:
             return record
         others = {row: record[row]._replace(objection=objection) for row in timed if row not in kept}
@@ -55,7 +56,7 @@ def best(planner: Planner, tuned: Tuned, deadline: float) -> str | None:
 
 
 def _best(planner: Planner, tuned: Tuned, deadline: float) -> str | None:
-    providers = sorted({row.split(".")[1] for record in tuned.records.values() for row in record})
+    providers = sorted({provider_of(row) for record in tuned.records.values() for row in record})
     choices: dict[tuple[object, ...], tuple[str, bool]] = {}
     for choice in (WINNERS, USUAL, *providers):
         planner.tunings = [preferring(tuned, choice)]

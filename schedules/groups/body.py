@@ -42,7 +42,7 @@ def _b_bytes(cpu: CPU) -> int:
     )
 
 
-def scratch_bytes(kind: Kind, cpu: CPU) -> int:
+def scratch_bytes(cpu: CPU) -> int:
     return SUMS_BYTES + _b_bytes(cpu) + A_BYTES + 2**16
 
 

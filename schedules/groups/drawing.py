@@ -30,7 +30,7 @@ def cycles(work: float, sums: DType, cpu: CPU) -> float:
 
 
 def launch(group: Group, cpu: CPU, threads: int) -> Launch:
-    scratch = max(scratch_bytes(kind, cpu) for kind in group.kinds)
+    scratch = scratch_bytes(cpu)
     return Launch(
         Drawing(not any(kind.structure.solves for kind in group.kinds)),
         (0,),

@@ -74,7 +74,7 @@ def bad_offset(rows: int, node: str, status: int) -> Exception:
 
 
 def _roster(frame: Frame) -> tuple[Roster, Roster]:
-    """It, and the templates."""
+    """The roster to write, and the templates to copy."""
     count, words = frame.arguments.word(0), frame.arguments.word(1)
     return Roster(frame.operand(0), count, words), Roster(frame.arguments + _HEADER * WORD, count, words)
 

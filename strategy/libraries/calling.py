@@ -21,7 +21,7 @@ NARROW = {
 }
 
 
-class Routine(NamedTuple):
+class GemmRoutine(NamedTuple):
     """With the dtypes that it takes. It has no name if no library has it."""
 
     name: str
@@ -30,17 +30,17 @@ class Routine(NamedTuple):
     sums: DType
 
     @staticmethod
-    def of(a: DType, b: DType, sums: DType) -> "Routine":
+    def of(a: DType, b: DType, sums: DType) -> "GemmRoutine":
         if name := NARROW.get((a, b, sums)):
-            return Routine(name, a, b, sums)
+            return GemmRoutine(name, a, b, sums)
         return (
-            Routine(f"{LETTERS[sums.name]}gemm", sums, sums, sums)
+            GemmRoutine(f"{LETTERS[sums.name]}gemm", sums, sums, sums)
             if sums.name in LETTERS
-            else Routine("", a, b, sums)
+            else GemmRoutine("", a, b, sums)
         )
 
 
-def rejects(routine: Routine, binding: Binding | None, narrow_types: bool) -> str | None:
+def rejects(routine: GemmRoutine, binding: Binding | None, narrow_types: bool) -> str | None:
     if not routine.name or (routine.name in NARROW.values() and not narrow_types):
         return f"it has no {routine.a}{f' x {routine.b}' * (routine.a != routine.b)} product"
     if binding and routine.name not in binding.symbols:
@@ -56,6 +56,12 @@ def leading(operand: Operand, rows: int, columns: int) -> int | None:
         return None
     step, rest = divmod(operand.row_stride, operand.dtype.itemsize)
     return columns if rows == 1 else step if not rest and step >= columns else None
+
+
+def rejects_sizes(sizes: tuple[int, ...], binding: Binding | None) -> str | None:
+    if binding and max(sizes) > largest(binding):
+        return f"a size is past the {binding.integer_bits}-bit integers of {binding.title}"
+    return None
 
 
 def largest(binding: Binding) -> int:
@@ -103,7 +109,7 @@ def limited_threads(f: Function, control: Sequence[Index]) -> Iterator[None]:
 def gemm(
     f: Function,
     function: Index,
-    routine: Routine,
+    routine: GemmRoutine,
     narrow: bool,
     transpositions: Sequence[Index],
     sizes: Sequence[Index],

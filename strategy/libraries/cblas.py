@@ -8,8 +8,7 @@ from typing import Any
 import threadpoolctl
 
 from ...core.errors import UnavailableError
-from ..row import GROUP_OPS, Row
-from ..row import LIBRARY as PRIORITY
+from ..row import GROUP_OPS, LIBRARY_PRIORITY, Row
 from . import calling, gemm, group, routines
 from .library import Binding, Library
 
@@ -63,7 +62,7 @@ def _title(path: str) -> str:
 LIBRARY = Library("cblas", "Install one, such as OpenBLAS with `apt install libopenblas0`", _places, _bind)
 
 
-def _summary(routine: calling.Routine) -> str:
+def _summary(routine: calling.GemmRoutine) -> str:
     binding = LIBRARY.if_open()
     return f"{binding.symbols[routine.name]}, {binding.title}" if binding else f"cblas_{routine.name}"
 
@@ -71,7 +70,7 @@ def _summary(routine: calling.Routine) -> str:
 ROWS = (
     Row(
         "batch_matmul.cblas",
-        PRIORITY,
+        LIBRARY_PRIORITY,
         lambda product, _: gemm.rejects(product, LIBRARY.if_open(), narrow_types=False),
         lambda product, _: _summary(gemm.routine(product)),
         lambda product, target, _: gemm.launch(product, target.cpu, LIBRARY.open(), batched=False),
@@ -79,7 +78,7 @@ ROWS = (
     *(
         Row(
             f"{op}.cblas",
-            PRIORITY,
+            LIBRARY_PRIORITY,
             lambda problem, _: group.rejects(problem, LIBRARY.if_open(), narrow_types=False),
             lambda problem, _: _summary(group.routine(problem)),
             lambda problem, target, _: group.launch(problem, target.cpu, LIBRARY.open()),

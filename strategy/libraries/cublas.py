@@ -11,8 +11,7 @@ from ...core.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, HALVES, INT8, IN
 from ...runtime.cuda.device import Device
 from ...runtime.cuda.program import Enqueue, LibraryCall
 from ...schedules.problem import Axis, Operand, Product, Products, Routine
-from ..row import LIBRARY as PRIORITY
-from ..row import OnDevice, Row
+from ..row import LIBRARY_PRIORITY, OnDevice, Row
 from . import calling
 from .nvidia import Api
 
@@ -31,7 +30,7 @@ _SIGNATURES = {
     **{letter + _GEMV: "pillppllpllpplll" for letter in _LETTERS.values()},
     **{letter + _TRSM: "piiiillpplpll" for letter in _LETTERS.values()},
 }
-API = Api("cuBLAS", "cublas", _SIGNATURES, "GetStatusName", optional=_GROUPED)
+API = Api("cuBLAS", _SIGNATURES, "GetStatusName", optional=_GROUPED)
 LIBRARY = API.library
 
 _TYPES = {FLOAT32: 0, FLOAT64: 1, FLOAT16: 2, INT8: 3, COMPLEX64: 4, COMPLEX128: 5, INT32: 10, BFLOAT16: 14}
@@ -229,7 +228,7 @@ def _routine_row(op: str, name: str, bind: Callable[[Routine, Device, Sequence[i
 def _row(op: str, rejects: Callable[[Any], str | None], name: Callable[[Any], str], launch: Any) -> Row:
     return Row(
         f"{op}.cublas",
-        PRIORITY,
+        LIBRARY_PRIORITY,
         lambda problem, _: rejects(problem),
         lambda problem, _: API.summary(name(problem)),
         OnDevice(launch),

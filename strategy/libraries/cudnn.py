@@ -9,8 +9,7 @@ from ...core.dtypes import FLOAT32, FLOAT64
 from ...runtime.cuda.device import Device
 from ...runtime.cuda.program import Enqueue, LibraryCall
 from ...schedules.problem import Lines, count
-from ..row import LIBRARY as PRIORITY
-from ..row import OnDevice, Row
+from ..row import LIBRARY_PRIORITY, OnDevice, Row
 from .nvidia import Api
 
 _SIGNATURES = {
@@ -22,7 +21,7 @@ _SIGNATURES = {
     "DestroyTensorDescriptor": "p",
     "SoftmaxForward": "piipppppp",
 }
-API = Api("cuDNN", "cudnn", _SIGNATURES, "GetErrorString")
+API = Api("cuDNN", _SIGNATURES, "GetErrorString")
 LIBRARY = API.library
 _TYPES = {FLOAT32: 0, FLOAT64: 1}
 _NCHW, _ACCURATE, _ALONG_CHANNELS = 0, 1, 1
@@ -57,7 +56,7 @@ def _bind(problem: Lines, device: Device, addresses: Sequence[int]) -> Enqueue:
 ROWS = (
     Row(
         "softmax.cudnn",
-        PRIORITY,
+        LIBRARY_PRIORITY,
         lambda problem, _: _rejects(problem),
         lambda *_: API.summary("SoftmaxForward"),
         OnDevice(lambda problem, _: LibraryCall(functools.partial(_bind, problem), (0, 1))),

@@ -15,7 +15,7 @@ from ...schedules.problem import Product
 from ...schedules.sharing import cycles
 from ...schedules.worklist import Worklist, batch_arguments
 from . import calling
-from .calling import NO_TRANSPOSE, TRANSPOSE, Routine
+from .calling import NO_TRANSPOSE, TRANSPOSE, GemmRoutine
 from .library import Binding
 
 
@@ -28,15 +28,14 @@ def _signs_in_order(product: Product) -> Product:
     )
 
 
-def routine(product: Product) -> Routine:
+def routine(product: Product) -> GemmRoutine:
     product = _signs_in_order(product)
-    return Routine.of(product.a.dtype, product.b.dtype, product.dtype)
+    return GemmRoutine.of(product.a.dtype, product.b.dtype, product.dtype)
 
 
 def rejects(product: Product, binding: Binding | None, narrow_types: bool) -> str | None:
-    if binding and max(product.m, product.n, product.k) > calling.largest(binding):
-        return f"a size is past the {binding.integer_bits}-bit integers of {binding.title}"
-    return calling.rejects(routine(product), binding, narrow_types)
+    sizes = product.m, product.n, product.k
+    return calling.rejects_sizes(sizes, binding) or calling.rejects(routine(product), binding, narrow_types)
 
 
 class Argument(NamedTuple):
@@ -57,7 +56,7 @@ class Call(NamedTuple):
     a: Argument
     b: Argument
     c: Argument
-    routine: Routine
+    routine: GemmRoutine
     batched: bool  # the function is a strided batch
     whole_runs: Index  # and may be given many items at once
     narrow: bool

@@ -22,7 +22,7 @@ from ...schedules.matrix import Matrix, pack, padded_row, write
 from ...schedules.numbers import assemble, late, separate
 from ...schedules.problem import Group
 from . import calling
-from .calling import NO_TRANSPOSE, ROW_MAJOR, TRANSPOSE, Routine
+from .calling import NO_TRANSPOSE, ROW_MAJOR, TRANSPOSE, GemmRoutine
 from .library import Binding
 
 _NO_MEMORY, _TOO_LARGE = 1, 2
@@ -37,9 +37,9 @@ def rejects(group: Group, binding: Binding | None, narrow_types: bool) -> str | 
     return calling.rejects(routine(group), binding, narrow_types)
 
 
-def routine(group: Group) -> Routine:
+def routine(group: Group) -> GemmRoutine:
     kind = group.kinds[0]
-    return Routine.of(kind.a, kind.b, kind.sums)
+    return GemmRoutine.of(kind.a, kind.b, kind.sums)
 
 
 class Call(NamedTuple):
@@ -50,7 +50,7 @@ class Call(NamedTuple):
     words: Index
     a: DType
     b: DType
-    routine: Routine
+    routine: GemmRoutine
     grouped: bool
     largest: int
     narrow: bool

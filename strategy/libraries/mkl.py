@@ -17,8 +17,7 @@ from ...codegen.kernel import Launch
 from ...core.errors import UnavailableError
 from ...core.target import Target
 from ...schedules.problem import Product
-from ..row import GROUP_OPS, Row
-from ..row import LIBRARY as PRIORITY
+from ..row import GROUP_OPS, LIBRARY_PRIORITY, Row
 from . import calling, gemm, group, routines
 from .library import Binding, Library
 
@@ -126,7 +125,7 @@ def _launch(product: Product, target: Target, threads: int) -> Launch:
 ROWS = (
     Row(
         "batch_matmul.mkl",
-        PRIORITY,
+        LIBRARY_PRIORITY,
         lambda product, target: (
             _elsewhere(target) or gemm.rejects(product, LIBRARY.if_open(), narrow_types=True)
         ),
@@ -136,7 +135,7 @@ ROWS = (
     *(
         Row(
             f"{op}.mkl",
-            PRIORITY,
+            LIBRARY_PRIORITY,
             lambda problem, target: (
                 _elsewhere(target) or group.rejects(problem, LIBRARY.if_open(), narrow_types=True)
             ),

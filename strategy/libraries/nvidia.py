@@ -17,14 +17,12 @@ _TYPES = {"p": ctypes.c_void_p, "i": ctypes.c_int, "l": ctypes.c_int64}  # p is 
 class Api:
     """`signatures` gives a letter for each parameter of each function. All of them return a status."""
 
-    def __init__(
-        self, title: str, package: str, signatures: Mapping[str, str], describe: str, optional: str = ""
-    ) -> None:
+    def __init__(self, title: str, signatures: Mapping[str, str], describe: str, optional: str = "") -> None:
         """The function named by `describe` gives the text for a status."""
         self._title, self._prefix = title, title.lower()
         self._signatures, self._describe, self._optional = signatures, describe, optional
         self.library = Library(
-            self._prefix, REMEDY.replace("[cuda]", f"[{package}]"), self._places, self._bind
+            self._prefix, REMEDY.replace("[cuda]", f"[{self._prefix}]"), self._places, self._bind
         )
         self._function = functools.cache(self._look_up)
 

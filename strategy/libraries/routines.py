@@ -14,7 +14,7 @@ from ...core.target import Target
 from ...schedules.numbers import assemble, late, separate
 from ...schedules.problem import Operand, Routine
 from ...schedules.worklist import Worklist, batch_arguments
-from ..row import LIBRARY, Row
+from ..row import LIBRARY_PRIORITY, Row
 from . import calling
 from .calling import NO_TRANSPOSE, ROW_MAJOR, TRANSPOSE
 from .library import Binding, Library
@@ -71,12 +71,10 @@ def _by_columns(routine: Routine, output: Operand) -> bool:
     return "C" in _operands(routine) and _step(routine, "C", output, False) is None
 
 
-def addresses(routine: Routine, index: int, operand: Operand, output: Operand | None) -> bool:
+def can_address(routine: Routine, index: int, operand: Operand, output: Operand | None) -> bool:
     """Whether a library can take an operand as it lies. `output` is None if this is it."""
-    letter, alike = (
-        _operands(routine)[index],
-        output is not None and routine.op == "dgmm_batch",
-    )  # it has no flags
+    letter = _operands(routine)[index]
+    alike = routine.op == "dgmm_batch"  # it has no transpose flag, so A must lie as C does
     ways = [_by_columns(routine, output)] if output and alike else [False, True]
     return any(_step(routine, letter, operand, way) is not None for way in ways)
 
@@ -213,12 +211,9 @@ def rows(
     """`spelling(name)` is the library's usual symbol for a routine such as "sgemv", if it has one."""
 
     def rejects(routine: Routine, target: Target) -> str | None:
-        if binding := library.if_open():
-            if _name(routine) not in binding.symbols:
-                return f"{binding.title} has no {_name(routine)}"
-            if max(routine.sizes) > calling.largest(binding):
-                return f"a size is past the {binding.integer_bits}-bit integers of {binding.title}"
-        return refusal(target)
+        if (binding := library.if_open()) and _name(routine) not in binding.symbols:
+            return f"{binding.title} has no {_name(routine)}"
+        return calling.rejects_sizes(routine.sizes, binding) or refusal(target)
 
     def summary(routine: Routine, _: Target) -> str:
         binding, name = library.if_open(), _name(routine)
@@ -232,7 +227,7 @@ def rows(
         return launch(routine, target.cpu, library.open(), thread_control(threads))
 
     return [
-        Row(f"{op}.{library.name}", LIBRARY, rejects, summary, runs)
+        Row(f"{op}.{library.name}", LIBRARY_PRIORITY, rejects, summary, runs)
         for op, (name, _) in SIGNATURES.items()
         if spelling(f"s{name}")
     ]

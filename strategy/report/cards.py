@@ -10,10 +10,12 @@ import functools
 from typing import TYPE_CHECKING
 
 from ...core.timing import duration
+from ..explanation import counted
+from ..row import provider_of
 from .markup import Markup, bar, join, start_tag, table, tag
 from .profile import Profile
-from .providers import Palette, provider_of
-from .wording import counted, plural, shortened
+from .providers import Palette
+from .wording import plural, shortened
 
 if TYPE_CHECKING:
     from ..explanation import Candidate, Decision

@@ -6,11 +6,13 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from ...core.timing import duration
+from ..explanation import counted
+from ..row import provider_of
 from .layout import BOX_HEIGHT, BOX_WIDTH, CAPTION, FRAME_MARGIN, PORT_ROW, TIME_WIDTH, Layout
 from .markup import Markup, join, tag
 from .profile import Profile
-from .providers import Palette, provider_of
-from .wording import counted, shortened
+from .providers import Palette
+from .wording import shortened
 
 if TYPE_CHECKING:
     from ..explanation import Decision

@@ -3,6 +3,8 @@
 import itertools
 from collections.abc import Iterable
 
+from .. import table
+from ..row import provider_of
 from .markup import Markup, tag
 
 # Each has one hue in every report, and those that can share a target are far apart.
@@ -18,12 +20,9 @@ _SPARE_HUES = (190, 15, 105, 225)
 HUES = (*(hue for hue, _ in _BUILT_IN.values()), *_SPARE_HUES)
 
 
-def provider_of(implementation: str) -> str:
-    return implementation.partition(".")[2].partition(".")[0]
-
-
 def description(provider: str) -> str:
-    return _BUILT_IN[provider][1] if provider in _BUILT_IN else "registered by you"
+    other = "an outside library" if provider in table.LIBRARIES else "registered by you"
+    return _BUILT_IN[provider][1] if provider in _BUILT_IN else other
 
 
 class Palette:

@@ -6,10 +6,11 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from ...core.timing import duration
+from ..row import provider_of
 from .cards import link
 from .markup import Markup, bar, table, tag
 from .profile import Profile
-from .providers import Palette, description, provider_of
+from .providers import Palette, description
 from .wording import plural
 
 if TYPE_CHECKING:

@@ -1,6 +1,4 @@
-"""Names, counts and times, as the page spells them."""
-
-from collections import Counter
+"""Names and counts, as the page spells them."""
 
 from ...graph.ir import display
 
@@ -13,7 +11,3 @@ def shortened(name: str, most: int) -> str:
 
 def plural(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
-
-
-def counted(ops: list[str]) -> list[str]:
-    return [op if count == 1 else f"{op} x{count}" for op, count in Counter(ops).items()]
