@@ -83,9 +83,6 @@ def report(times, ours, worst):
             mean = statistics.geometric_mean(ratios)
             behind = f"{sum(each < 0.85 for each in ratios)} of {len(ratios)} under 0.85x"
             print(f"{suite}, {name}: geometric mean {mean:.2f}x, worst {min(ratios):.2f}x, {behind}")
-    if costs := [row["compiled"] / row["static"] for row in times.values() if row.get("static", 0) > 50e-6]:
-        mean = statistics.geometric_mean(costs)
-        print(f"named sizes over static ones, above 50 us: geometric mean {mean:.2f}, worst {max(costs):.2f}")
 
 
 def main():
@@ -93,9 +90,7 @@ def main():
     parser.add_argument("--suite", action="append", choices=SUITES, help="all of them if none is given")
     parser.add_argument("--seed", type=int, help="draw fresh cases in place of the fixed ones")
     parser.add_argument("--count", type=int, default=12, help="how many to draw for each suite")
-    parser.add_argument(
-        "--ours", nargs="+", choices=[*contenders.OURS, "static"], default=["compiled", "arrays"]
-    )
+    parser.add_argument("--ours", nargs="+", choices=contenders.OURS, default=["compiled", "arrays"])
     parser.add_argument("--peers", nargs="+", choices=PEERS, default=PEERS)
     parser.add_argument("--threads", type=int, default=sg.get_num_threads())
     parser.add_argument("--rounds", type=int, default=2)

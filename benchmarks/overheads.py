@@ -8,16 +8,20 @@ import sys
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from multiprocessing import get_context
 from pathlib import Path
+from statistics import geometric_mean
 
 import cases
 import contenders
 import graphs
 import numpy as np
+import sweep
 
 import stratagemm as sg
 from stratagemm.core import timing
+from stratagemm.lowering.tuning.race import timed
 
 
 def once(function, *arguments):
@@ -73,6 +77,35 @@ def long_graph(nodes):
     return once(sg.compile, graph)
 
 
+def first_answer():
+    """Of a new process with a saved MiniLM and a warm cache, from its start, with onnx out of reach."""
+    code = """import sys; sys.modules["onnx"] = None
+import numpy as np, stratagemm as sg
+sg.load(sys.argv[1])(*np.ones((3, 1, 16), "i8"))"""
+    with tempfile.TemporaryDirectory() as folder:
+        sg.compile(sg.from_onnx(graphs.minilm_path())).save(path := Path(folder, "minilm.sgm"))
+        return min(once(subprocess.check_call, [sys.executable, "-c", code, path]) for _ in range(4))
+
+
+def named_over_static():
+    """For the sweep's cases that take over 50 us."""
+    ratios = []
+    for case in (case for case in sweep.fixed("sweep") if case.op != "take"):
+        calls = [case._replace(interface=way).prepare("compiled", 0) for way in ("named", "graph")]
+        named, static = timed(calls, 0.3)
+        ratios += [named / static] * (static > 50e-6)
+    return ratios
+
+
+def growth(side):
+    """For ten times the batch: the time's ratio, and that of NumPy's addition of the same arrays."""
+    times = []
+    for batch in (4_000_000 // side**2, 40_000_000 // side**2):
+        a, b, out = np.ones((3, batch, side, side), "f4")
+        times.append([timing.seconds(partial(function, a, b, out=out)) for function in (sg.matmul, np.add)])
+    return np.divide(times[1], times[0])
+
+
 def afresh(function, *arguments):
     with ProcessPoolExecutor(1, get_context("spawn")) as process:
         return process.submit(function, *arguments).result()
@@ -103,6 +136,13 @@ def main():
             f"MiniLM: {planning * 1e3:.0f} ms for a new length, and {share:.2f}x the file in memory at 8x128"
         )
         print("graphs of 5,000 and 50,000 nodes:", *(f"{afresh(long_graph, n):.1f} s" for n in (5000, 50000)))
+        print(f"a new process's first answer from a saved MiniLM: {afresh(first_answer):.2f} s")
+        costs = afresh(named_over_static)
+        print(f"named sizes over static: geometric mean {geometric_mean(costs):.2f}, worst {max(costs):.2f}")
+        for side in (4, 16, 64):
+            print(
+                "{0}x{0}, ten times the batch: {1:.1f}x; np.add {2:.1f}x".format(side, *afresh(growth, side))
+            )
         small, medium, large = (cases.fixed(suite) for suite in cases.SUITES)
         for case, names in [
             (small[0], ("compiled", "arrays", "numpy")),

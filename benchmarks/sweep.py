@@ -180,7 +180,7 @@ class Case(NamedTuple):
 
     def prepare(self, contender, threads):
         """The contender's call, or None if it has no such job. Ours is checked first."""
-        if contender not in ("compiled", "static", "numpy", "torch", "jax", "onnxruntime"):
+        if contender not in ("compiled", "numpy", "torch", "jax", "onnxruntime"):
             return None
         op, rng = OPS[self.op], np.random.default_rng(0)
         # Long sums must stay within float16.
@@ -193,8 +193,8 @@ class Case(NamedTuple):
         arrays = self.views(memories)
         (result,) = sg.jit(partial(op.ours, sg)).trace(*arrays).outputs.values()
         out = np.empty(result.shape, result.dtype)
-        if contender == "compiled" or (contender, self.interface) == ("static", "named"):
-            return self._ours(op, arrays, out, self.interface if contender == "compiled" else "graph")
+        if contender == "compiled":
+            return self._ours(op, arrays, out, self.interface)
         if contender == "numpy" and op.numpy and (self.dtype != "bfloat16" or op.ours is not PRODUCT.ours):
             slow = (
                 op.ours is PRODUCT.ours and self.flops > 1e8 and self.dtype in ("float16", "int32", "int64")

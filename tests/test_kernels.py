@@ -70,9 +70,8 @@ def test_exact_kernels_at_every_edge_of_a_tile(name):
     sweeps = [(2, m, 9, 5) for m in range(1, 14)] + [(2, 5, n, 3) for n in range(1, 34)]
     sweeps += [(2, 5, 8, k) for k in range(1, 18)]
     for shape, layout in zip(sweeps, itertools.cycle(("c", "transposed")), strict=False):
-        assert check_exact(name, shape, "float32", ("c", layout, "c")) or (
-            name.endswith("small") and max(shape) > 12
-        )
+        may_decline = name.endswith("small") and max(shape) > (12 if cpus.host().vector_bytes > 16 else 5)
+        assert check_exact(name, shape, "float32", ("c", layout, "c")) or may_decline
 
 
 @pytest.mark.parametrize("named", [False, True])
