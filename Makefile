@@ -13,11 +13,12 @@ test: lint
 test-soak: $(VENV)/has-test
 	SOAK_SECONDS=600 $(BIN)/pytest tests/test_soak.py -s
 
-# Needs qemu-user, and takes hours. EMULATED_TESTS may name fewer.
-EMULATED_TESTS ?= $(patsubst %,tests/test_%.py,kernels maths faults narrow attention)
+# Needs qemu-user, and is slow: LLVM itself is emulated.
+EMULATED_TESTS := $(patsubst %,tests/test_%.py,kernels faults attention maths narrow ops) \
+	-k "not (mkl or cblas or real_libraries or _instruction or to_the_31 or x86-64 or random or plain_loop or memory)"
 test-emulated: $(VENV)/has-test
-	PYTHON=$(BIN)/python EMULATED=$(VENV)/emulated sh tests/emulated.sh aarch64 neoverse-n1 $(EMULATED_TESTS) -k "not real_libraries"
-	PYTHON=$(BIN)/python EMULATED=$(VENV)/emulated sh tests/emulated.sh x86_64 Nehalem $(EMULATED_TESTS) -k "not real_libraries"
+	PYTHON=$(BIN)/python EMULATED=$(VENV)/emulated sh tests/emulated.sh aarch64 neoverse-n1 $(EMULATED_TESTS)
+	PYTHON=$(BIN)/python EMULATED=$(VENV)/emulated sh tests/emulated.sh x86_64 Nehalem $(EMULATED_TESTS)
 
 test-exports: $(VENV)/has-exporters
 	TEST_EXPORTS=1 $(BIN)/pytest tests/test_exports.py
