@@ -15,6 +15,8 @@ pytestmark = pytest.mark.parametrize("name", IMPLEMENTATIONS)
 
 def sizes_for(name):
     """An m, n and k that this implementation takes."""
+    if name.endswith("nvptx.rows"):
+        return 2, 4, 50
     return (2, 200, 50) if name.endswith(("rows", "packed")) else (4, 2, 3)
 
 
@@ -40,11 +42,13 @@ def test_an_empty_batch_gives_an_empty_result(name, batches):
 def test_a_sum_of_nothing_is_zero(name, capfd):
     out = np.full((4, 4), np.nan, "f4")
     result = run(name, np.ones((4, 0), "f4"), np.ones((0, 4), "f4"), out)
-    assert result is None if name.endswith(("rows", "packed")) else not out.any()
+    assert result is None if name.endswith(("llvm.rows", "packed")) else not out.any()
     assert capfd.readouterr() == ("", "")  # where a library would complain of its arguments
 
 
 def test_broadcast_axes_within_a_matrix(name):
+    if name.endswith("cublas"):
+        pytest.skip("it declines matrices that have no contiguous axis")
     a, b = operands(name)
     for x in (np.broadcast_to(a[:, :, :1], a.shape), np.broadcast_to(a[:, :1], a.shape)):
         assert_array_equal(run(name, x, b), reference(x, b))

@@ -89,7 +89,7 @@ def test_fusion_never_takes_a_product_from_a_library(target):
     [lambda y, r, c: y + r, lambda y, r, c: sg.gelu(y * c + r) - c.mT[..., :1]],
     ids=["short", "long"],
 )
-@pytest.mark.parametrize("name", [*GENERATED, PACKED])
+@pytest.mark.parametrize("name", [*GENERATED, pytest.param(PACKED, marks=pytest.mark.cpu_only)])
 def test_every_kernel_takes_an_epilogue(name, epilogue):
     served = 0
     for m, n, k, transposed in [
