@@ -21,6 +21,7 @@ def check(result, expected, tolerance):
 
 
 def fastest(calls):
+    timing.settle()
     return (
         min(calls, key=lambda call: timing.seconds(call, 0.05)) if len(calls) > 1 else next(iter(calls), None)
     )

@@ -110,6 +110,7 @@ def main():
             os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: options.threads])
         for case in chosen:
             call = case.prepare(options.worker, options.threads)
+            timing.settle()  # the check's BLAS threads may still be spinning
             print(json.dumps(call and timing.seconds(call, options.seconds)), flush=True)
         return
     times = race(chosen, options.ours + options.peers, options.threads, options.rounds)

@@ -104,6 +104,8 @@ class Vectors(NamedTuple):
         lanes = count * parts(stored)
         if isinstance(lanes, int) and not (self._masks_loads(type) and lanes != power_of_two(lanes)):
             raw = resize(address.load(type.vector(lanes)), type.lanes)
+        elif not (self._masks_loads(type) or self.cpu.is_gpu or "avx512bw" in self.cpu.features):
+            raw = _load_by_halves(address, type, lanes)
         else:
             mask = _first_lanes(f, type, lanes)
             raw = f.call(type, f"llvm.masked.load.{type.mangled}.p0", address, mask, f.value(0, type))
@@ -235,6 +237,21 @@ class Vectors(NamedTuple):
             span *= 2
         order = [places[0].index(min(index, len(vectors) - 1)) for index in range(self.width)]
         return self.pick(level[0], order)
+
+
+def _load_by_halves(address: Value, type: Type, count: Index) -> Value:
+    """Where the CPU has no masks, LLVM would branch for each lane. This goes back from the last piece."""
+    f, lanes = address.function, type.lanes
+    loaded = f.variable(f.value(0, type))
+    for case in f.cases(count >= lanes, count > 0):
+        if case == 0:
+            loaded.set(address.load(type))
+        for size in (1 << bit for bit in range((lanes - 1).bit_length()) if case == 1):
+            for _ in f.when(count & size > 0):
+                piece = (address + (count & -2 * size) * (type.bits // 8)).load(type.vector(size))
+                order = [*range(size), *range(lanes, 2 * lanes - size)]
+                loaded.set(shuffle(resize(piece, lanes), order, loaded.get()))
+    return loaded.get()
 
 
 def _first_lanes(f: Function, type: Type, count: Index) -> Value:

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 _PART_ELEMENTS = 2**15  # that are worth a task
 _ENOUGH_LINES = 64  # for any threads
 _ENOUGH_ACROSS, _LEAST_ROWS, _MOST_PARTS = 4096, 64, 256
+_ENOUGH_ITEMS = 16  # each of which is a task already
 
 
 class LineJobs:
@@ -111,6 +112,6 @@ def _part_size(problem: Lines) -> int:
         )
     else:
         size = max(_LEAST_ROWS, _PART_ELEMENTS // max(lines, 1), length // _MOST_PARTS) * (
-            lines < _ENOUGH_ACROSS and count(problem.axes) < _ENOUGH_LINES
+            lines < _ENOUGH_ACROSS and count(problem.axes) < _ENOUGH_ITEMS
         )
     return size if lines and length >= 2 * size else 0
