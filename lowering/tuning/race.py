@@ -24,6 +24,7 @@ from .trials import Trial
 ALLOWANCE = 2.2  # seconds for one trial, beyond which nothing optional is done
 _ROUNDS, _SAMPLE_SECONDS = 21, 0.001
 _MARGIN = 0.97  # a variation must gain more than noise does
+_LONGEST_ALONE = 50e-6  # seconds
 _SLOWEST_FLOPS = 3e9  # in each second of a whole trial, the reference included
 _WRONG = Measurement(None, objection="it gave a wrong result when it was tuned")
 
@@ -68,6 +69,8 @@ def measure(trial: Trial, deadline: float) -> dict[str, Measurement] | None:
         others: dict[str, Callable[[], object]] = {}
         for name in VARIATIONS:
             fits = time.monotonic() + seconds * 3 * (len(others) + 2) < min(start + ALLOWANCE, deadline)
+            # A long job is faster on one thread only while something else has taken a core.
+            fits &= name != "one thread" or seconds < _LONGEST_ALONE
             if fits and callable(call := race.checked(varied(best, name))):
                 others[name] = call
         if others:
