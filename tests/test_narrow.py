@@ -76,7 +76,9 @@ def test_conversions_agree_with_numpy_on_every_value_and_tie(half, target):
                 [np.nextafter(ties.astype(dtype), np.array(x, dtype)) for x in (-np.inf, np.inf)]
             )
             around = np.concatenate([around, ties.astype(dtype), wide.astype(dtype)])
-            assert same_bits(sg.astype(around, half, target=target), around.astype(half))
+            if dtype == "f4":  # a double beside a tie goes the same way, but older ml_dtypes round it twice
+                wanted = around.astype(half)
+            assert same_bits(sg.astype(around, half, target=target), wanted)
 
 
 def multiplied(name, a, b, dtype, out=None, named=False, target=None):
