@@ -176,13 +176,10 @@ class Line:
     def _walk_down(self) -> Iterator[tuple[Index, Index, Index]]:
         """The CPU's own prefetching does not follow it through short rows."""
         for row in self.f.range(self.s.length):
-            for x in self.before.inputs:
-                for offset in range(
-                    0, self.vectors.width * x.dtype.itemsize * (x.by_rows is True), CACHE_LINE
-                ):
-                    (
-                        x.element(row + select(x.row_stride < pointwise.LONG_ROW_BYTES, BLOCK, 0), 0) + offset
-                    ).prefetch()
+            for x in (x for x in self.before.inputs if x.by_rows is True):
+                ahead = x.element(row + select(x.row_stride < pointwise.LONG_ROW_BYTES, BLOCK, 0), 0)
+                for offset in range(0, self.vectors.width * x.dtype.itemsize, CACHE_LINE):
+                    (ahead + offset).prefetch()
             yield row, 0, self.lines
 
     def _fold(

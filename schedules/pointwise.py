@@ -59,9 +59,7 @@ class Fused(NamedTuple):
         return Expression(self.formula, tuple(Matrix(address, *layout) for address, layout in pairs))
 
 
-def vectors_for(
-    cpu: CPU, formula: Formula, target: Matrix, columns: Index, scatters: bool = False
-) -> Vectors:
+def _vectors_for(cpu: CPU, formula: Formula, target: Matrix, columns: Index, scatters: bool) -> Vectors:
     """Several registers wide, so that the steps of a long formula overlap."""
     width = cpu.vector_bytes // formula.itemsize * (4 if 8 <= formula.cycles < 100 else 2)
     vectors = Vectors(cpu, target.dtype, width if target.by_rows is True else 4 if scatters else 1)
@@ -72,7 +70,7 @@ def apply(
     f: Function, expression: Expression, target: Matrix, rows: Index, columns: Index, long: bool = False
 ) -> None:
     """Rows that may be `long` take more code, for a loop that is unrolled and stores whole cache lines."""
-    vectors = vectors_for(f.cpu, expression.formula, target, columns, long)
+    vectors = _vectors_for(f.cpu, expression.formula, target, columns, long)
     long = long and target.by_rows is True and expression.formula.cycles < 8
     for row in f.range(rows):
         line, results = expression.at(row, 0), target.at(row, 0)
