@@ -9,6 +9,7 @@ from numpy.testing import assert_array_equal
 from support import IMPLEMENTATIONS, PRODUCT_ROWS, integers, reference, run
 
 import stratagemm as sg
+from stratagemm.core.cpus import host
 
 pytestmark = pytest.mark.parametrize("name", IMPLEMENTATIONS)
 
@@ -17,7 +18,9 @@ def sizes_for(name):
     """An m, n and k that this implementation takes."""
     if name.endswith("nvptx.rows"):
         return 2, 4, 50
-    return (2, 200, 50) if name.endswith(("rows", "packed")) else (4, 2, 3)
+    if name.endswith("rows"):  # B must not fit the nearest cache, whatever this machine's is
+        return 2, 200 * host().l1_bytes // 2**15, 50
+    return (2, 200, 50) if name.endswith("packed") else (4, 2, 3)
 
 
 def operands(name, batches=(3, 3), dtype="float32"):

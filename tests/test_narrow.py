@@ -99,9 +99,9 @@ def multiplied(name, a, b, dtype, out=None, named=False, target=None):
 @pytest.mark.cpu_only
 def test_every_type_through_every_implementation(types):
     a_type, b_type, c_type = types
-    served = set()
+    served, past_l1 = set(), cpus.host().l1_bytes // 64 + 89
     for (m, n, k), flip in zip(
-        [(3, 5, 7), (2, 601, 67), (2, 37, 131), (19, 37, 2051)], (0, 0, 1, 0), strict=True
+        [(3, 5, 7), (2, past_l1, 67), (2, 37, 131), (19, 37, 2051)], (0, 0, 1, 0), strict=True
     ):
         a, b = narrow_numbers((m, k), a_type), narrow_numbers((k, n), b_type)
         b = np.asfortranarray(b) if flip else b
