@@ -196,5 +196,6 @@ FORMULAS: dict[str, Callable[..., Value]] = {
 _CYCLES = {
     **dict.fromkeys(("divide", "sqrt"), 4),
     **dict.fromkeys((*_POLYNOMIAL, "sigmoid", "silu", "sin", "cos"), 10),
-    **dict.fromkeys((*_FROM_LIBM, "power", "fmod", "remainder", "floor_divide", "truncate_divide"), 200),
+    "power": 40,
+    **dict.fromkeys((*_FROM_LIBM, "fmod", "remainder", "floor_divide", "truncate_divide"), 200),
 }

@@ -182,15 +182,19 @@ def gated(x: Value, gate: Value) -> Value:
     return choose(gate < -limit, x.function.value(0, x.type), x / (fma(rest, scale, scale) + 1))
 
 
+def _log_parts(x: Value) -> tuple[Value, Value]:
+    """For a normal x = 2**n m: n, and m between sqrt(1/2) and sqrt(2)."""
+    mantissa, bits = _format(x).mantissa, _bits(x)
+    n = (bits - _bits(x.function.value(math.sqrt(0.5), x.type))).shifted("ashr", mantissa)
+    m = (bits - n.shifted("shl", mantissa)).cast("bitcast", x.type)
+    return n.cast("trunc", Type("i32", x.type.lanes)).cast("sitofp", x.type), m
+
+
 def log(x: Value) -> Value:
     """Within 2 epsilon, relative. With x = 2**n m, log m = 2 atanh((m - 1) / (m + 1))."""
     f, form = x.function, _format(x)
     subnormal = x < 2.0 ** (1 - form.bias)
-    bits = _bits(choose(subnormal, x * 2.0**form.mantissa, x))
-    # Counting from the bits of sqrt(1/2) leaves m between that and sqrt(2).
-    n = (bits - _bits(f.value(math.sqrt(0.5), x.type))).shifted("ashr", form.mantissa)
-    m = (bits - n.shifted("shl", form.mantissa)).cast("bitcast", x.type)
-    n = n.cast("trunc", Type("i32", x.type.lanes)).cast("sitofp", x.type)
+    n, m = _log_parts(choose(subnormal, x * 2.0**form.mantissa, x))
     n, s = choose(subnormal, n - form.mantissa, n), (m - 1) / (m + 1)
     tail = polynomial(s * s, [2 / (2 * power + 3) for power in range(form.log_terms)]) * (s * s)
     result = fma(n, form.ln2[0], fma(n, form.ln2[1], fma(s, tail - (m - 1), m - 1)))
@@ -255,25 +259,82 @@ def sine(x: Value, cosine: bool = False) -> Value:
     tail = polynomial(r * r - 1.25, _fit(_sine_tail, 1.25, 1.25, form.sine_terms))
     sign = _bits(shifted).shifted("shl", x.type.bits - 1) ^ (0 if cosine else _bits(x) ^ _bits(size))
     usual, large = (_bits(fma(tail, r * r * r, r)) ^ sign).cast("bitcast", x.type), size > form.sine_limit
-    result = f.variable(usual)
-    for _ in f.when(large.cast("bitcast", Type(f"i{x.type.lanes}")).compare("ne", 0)):
-        result.set(choose(large, from_libm(name, x), usual))
+    return _mended(usual, large, lambda: from_libm(name, x))
+
+
+def _mended(usual: Value, wrong: Value, right: Callable[[], Value]) -> Value:
+    """`right` is computed only if some lane needs it."""
+    result = usual.function.variable(usual)
+    for _ in usual.function.when(wrong.cast("bitcast", Type(f"i{wrong.type.lanes}")).compare("ne", 0)):
+        result.set(choose(wrong, right(), usual))
     return result.get()
 
 
+def _exact_sum(larger: Value, smaller: Value) -> tuple[Value, Value]:
+    """The rounded sum, and what rounding lost."""
+    total = larger + smaller
+    return total, (larger - total) + smaller
+
+
+def _exact_product(x: Value, y: Value | float) -> tuple[Value, Value]:
+    product = x * y
+    return product, fma(x, y, -product)
+
+
+def _atanh_tail(square: float) -> float:
+    return sum(2 * square**power / (2 * power + 5) for power in range(15))
+
+
+def _long_log(x: Value) -> tuple[Value, Value]:
+    """Of a normal number, as a sum of two floats. It is n ln 2 + 2 s + 2 s**3 / 3 + ..., as for `log`."""
+    form, (n, m) = _format(x), _log_parts(x)
+    inverse = x.function.value(1, x.type) / (m + 1)
+    s = (u := m - 1) * inverse
+    s_lost = fma(-s, u, fma(s, -2, u)) * inverse
+    square, square_lost = _exact_product(s, s)
+    cube, cube_lost = _exact_product(square, s)
+    two_thirds = Fraction(round(Fraction(2, 3) * 2**form.mantissa), 2**form.mantissa)
+    third, third_lost = _exact_product(cube, float(two_thirds))
+    tail = polynomial(square, _fit(_atanh_tail, 0, 0.0295, form.log_terms))
+    rest = fma(cube, fma(tail, square, float(Fraction(2, 3) - two_thirds)), third_lost)
+    rest = fma(fma(square_lost, s, cube_lost), 2 / 3, fma(s_lost, fma(square, fma(square, 2, 2), 2), rest))
+    part, part_lost = _exact_sum(s + s, third)
+    total, total_lost = _exact_sum(n * form.ln2[0], part)
+    return _exact_sum(total, fma(n, form.ln2[1], rest + part_lost + total_lost))
+
+
+def _long_exp(x: Value, lost: Value) -> Value:
+    """exp(x + lost), if that is a normal number. Only its last step rounds by much."""
+    form = _format(x)
+    magic = 1.5 * 2.0**form.mantissa
+    shifted = fma(x, 1 / LN2, magic)
+    n = shifted - magic
+    r, r_lost = _exact_sum(fma(n, -form.ln2[0], x), fma(n, -form.ln2[1], lost))
+    tail = polynomial(r, _fit(_exp_tail, 0, LN2 / 2, form.exp_terms + (x.type.bits == 32)))
+    start, start_lost = _exact_sum(x.function.value(1, x.type), r)
+    return (start + fma(tail, r * r, fma(r_lost, start, start_lost))) * _power_of_two(_bits(shifted), x)
+
+
 def power(x: Value, y: Value) -> Value:
-    """Within 1 epsilon, relative. In float32 it is exp(y log x), with the product made in float64."""
-    if x.type.bits == 64 or x.function.cpu.is_gpu:
+    """Within 1 epsilon, relative, and exact if the type holds the result. It is exp(y log x)."""
+    f, form, size = x.function, _format(x), intrinsic("fabs", x)
+    if f.cpu.is_gpu or not f.cpu.fuses_multiply_add:
         return from_libm("pow", x, y)
-    size, f = intrinsic("fabs", x), x.function
-    wide_size, wide_y = (each.cast("fpext", Type("double", x.type.lanes)) for each in (size, y))
-    result = exp(wide_y * log(wide_size)).cast("fptrunc", x.type)
-    whole = rounded("rint", y).compare("eq", y)
-    is_one = y.compare("eq", 0) | x.compare("eq", 1) | x.compare("eq", -1) & whole
-    result = choose(is_one, f.value(1, x.type), result)
-    odd = whole & rounded("rint", y * 0.5).compare("ne", y * 0.5)
-    result = choose(odd, intrinsic("copysign", result, x), result)
-    return choose((x < 0) & (x > -math.inf) & ~whole, f.value(math.nan, x.type), result)
+    logarithm, lost = _long_log(size)
+    exponent, exponent_lost = _exact_product(y, logarithm)
+    usual, least = _long_exp(exponent, fma(y, lost, exponent_lost)), 2.0 ** (1 - form.bias)
+    in_range = (intrinsic("fabs", exponent) < (form.bias - 2) * LN2) & (size < math.inf)
+
+    def of_any_sign() -> Value:
+        blank = x.compare("eq", 0) & (y >= 0)
+        result = choose(blank, choose(y.compare("eq", 0), f.value(1, x.type), 0), usual)
+        whole = rounded("rint", y).compare("eq", y)
+        odd = whole & rounded("rint", y * 0.5).compare("ne", y * 0.5)
+        result = choose(odd, intrinsic("copysign", result, x), result)
+        result = choose((x < 0) & ~whole, f.value(math.nan, x.type), result)
+        return _mended(result, ~(blank | in_range & (size >= least)), lambda: from_libm("pow", x, y))
+
+    return _mended(usual, ~(in_range & (x >= least)), of_any_sign)
 
 
 def rounded(how: str, x: Value) -> Value:
@@ -285,14 +346,19 @@ def rounded(how: str, x: Value) -> Value:
 def from_libm(name: str, *arguments: Value) -> Value:
     """The C library's function, or on a GPU that of NVIDIA's libdevice, a lane at a time."""
     f, type = arguments[0].function, arguments[0].type
-    lane, result, name = Type(type.scalar), f.value(0, type), name + "f" * (type.bits == 32)
-    symbol: Value | str = LIBDEVICE_PREFIX + name
+    lane, name = Type(type.scalar), name + "f" * (type.bits == 32)
     if f.cpu.is_gpu:
-        f.unit.declare(f"declare {lane} @{symbol}({', '.join([str(lane)] * len(arguments))})")
-    else:
-        f.unit.reserve(LIBM_TABLE, len(LIBM) * WORD)
-        symbol = f.address_of(LIBM_TABLE).word(LIBM.index(name), PTR)
-    for index in range(type.lanes):
-        scalars = (f.emit(lane, f"extractelement {argument}, i32 {index}") for argument in arguments)
-        result = f.emit(type, f"insertelement {result}, {f.call(lane, symbol, *scalars)}, i32 {index}")
-    return result
+        f.unit.declare(f"declare {lane} @{LIBDEVICE_PREFIX}{name}({', '.join([str(lane)] * len(arguments))})")
+        return f.call(lane, LIBDEVICE_PREFIX + name, *(x.cast("bitcast", lane) for x in arguments)).cast(
+            "bitcast", type
+        )
+    f.unit.reserve(LIBM_TABLE, len(LIBM) * WORD)
+    function, size = f.address_of(LIBM_TABLE).word(LIBM.index(name), PTR), type.bits // 8
+    buffers = [f.stack(type.lanes * size) for _ in arguments]
+    for buffer, argument in zip(buffers, arguments, strict=True):
+        buffer.store(argument)
+    for offset in f.range(0, type.lanes * size, size):
+        (buffers[0] + offset).store(
+            f.call(lane, function, *((buffer + offset).load(lane) for buffer in buffers))
+        )
+    return buffers[0].load(type)

@@ -77,15 +77,25 @@ def test_error_bounds(op, dtype, target):
 
 
 @pytest.mark.parametrize("target", TARGETS)
-def test_powers_are_within_an_epsilon(target):
-    x = samples("float32")
-    y = np.random.default_rng(1).uniform(-30, 30, x.size).astype("f4") * (np.arange(x.size) % 3 > 0).astype(
-        "f4"
-    )
-    y[::5], y[::7] = np.rint(y[::5]), y[::7] / 30
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_powers_are_within_an_epsilon(dtype, target):
+    x, info, rng = samples(dtype), np.finfo(dtype), np.random.default_rng(1)
     with np.errstate(all="ignore"):
-        exact = np.power(x.astype(float), y).astype("f4")
-    np.testing.assert_allclose(sg.power(x, y, target=target), exact, np.finfo("f4").eps, 2e-45)
+        y = (rng.uniform(-30, 30, x.size) * (np.arange(x.size) % 3 > 0)).astype(dtype)
+        y[::5], y[::7] = np.rint(y[::5]), y[::7] / 30
+        x[1::4] = rng.uniform(0.6, 1.5, x[1::4].size)  # where the logarithm's error counts for most
+        y[1::4] = rng.uniform(-1.1, 1.1, x[1::4].size) * np.log(info.max) / np.log(x[1::4])
+        exact = np.power(x.astype(np.longdouble), y).astype(dtype)
+    np.testing.assert_allclose(sg.power(x, y, target=target), exact, info.eps, 2 * info.smallest_subnormal)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_powers_that_the_type_holds_are_exact(dtype):
+    limit = 2 << np.finfo(dtype).nmant
+    pairs = [(x, y) for x in range(-3000, 3000) for y in range(40) if abs(x**y) < limit]
+    (x, y), whole = np.array(pairs, dtype).T, np.array([x**y for x, y in pairs], dtype)
+    np.testing.assert_array_equal(sg.power(x / 4, y), whole / 4**y)
+    np.testing.assert_array_equal(sg.power(x * x, y / 2), abs(whole))
 
 
 def awkward(dtype):
