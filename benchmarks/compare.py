@@ -1,14 +1,10 @@
 """Times stratagemm beside its peers, each in a process of its own, and prints a table of ratios."""
 
 import argparse
+import contextlib
 import itertools
-import json
-import math
-import os
 import statistics
-import subprocess
 import sys
-from collections import defaultdict
 from pathlib import Path
 
 import cases
@@ -18,12 +14,12 @@ import graphs
 import groups
 import routines
 import sweep
+import workers
 from rich.console import Console
-from rich.progress import Progress
+from rich.progress import track
 from rich.table import Table
 
 import stratagemm as sg
-from stratagemm.core import timing
 
 PEERS = [*contenders.PEERS, "openvino", "scipy"]
 SUITES = {
@@ -31,25 +27,16 @@ SUITES = {
     for source in (cases, graphs, groups, routines, contractions, sweep)
     for suite in source.SUITES
 }
-THREAD_VARIABLES = ("STRATAGEMM_NUM_THREADS", "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
 
 
 def race(chosen, names, threads, rounds):
     """Each contender's best time for each case."""
-    environment = os.environ | dict.fromkeys(THREAD_VARIABLES, str(threads))
-    times = defaultdict(dict)
-    with Progress(console=Console(stderr=True), transient=True, auto_refresh=False) as progress:
-        bar = progress.add_task("", total=rounds * len(names) * len(chosen))
-        for name in names * rounds:
-            command = [sys.executable, __file__, *sys.argv[1:], "--worker", name]
-            with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True) as worker:
-                for case, line in zip(chosen, worker.stdout, strict=False):
-                    if seconds := json.loads(line):
-                        times[case][name] = min(seconds, times[case].get(name, math.inf))
-                    progress.update(bar, advance=1, description=name, refresh=True)
-            if worker.returncode:
-                sys.exit(f"{name} failed. `make bench` installs every peer, and --peers leaves some out")
-    return times
+    with contextlib.ExitStack() as stack:
+        timers = {name: stack.enter_context(workers.started(name, threads)) for name in names}
+        numbered = track(
+            [*enumerate(chosen)], "", console=Console(stderr=True), transient=True, auto_refresh=False
+        )
+        return {case: workers.best_times(number, timers, PEERS, rounds) for number, case in numbered}
 
 
 def headline(row, ours):
@@ -93,8 +80,8 @@ def main():
     parser.add_argument("--ours", nargs="+", choices=contenders.OURS, default=["compiled", "arrays"])
     parser.add_argument("--peers", nargs="+", choices=PEERS, default=PEERS)
     parser.add_argument("--threads", type=int, default=sg.get_num_threads())
-    parser.add_argument("--rounds", type=int, default=2)
-    parser.add_argument("--seconds", type=float, default=0.25, help="for which each case is timed")
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--seconds", type=float, default=0.1, help="for which each turn is timed")
     parser.add_argument("--worst", type=int, help="list only so many cases, the worst first")
     parser.add_argument("--chart", type=Path, help="draw the ratios in this .svg or .png file")
     parser.add_argument("--worker", help=argparse.SUPPRESS)
@@ -106,12 +93,7 @@ def main():
             source.fixed(suite) if options.seed is None else source.drawn(suite, options.seed, options.count)
         )
     if options.worker:
-        if hasattr(os, "sched_setaffinity"):  # JAX has no other thread setting
-            os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: options.threads])
-        for case in chosen:
-            call = case.prepare(options.worker, options.threads)
-            timing.settle()  # the check's BLAS threads may still be spinning
-            print(json.dumps(call and timing.seconds(call, options.seconds)), flush=True)
+        workers.serve(options.worker, chosen, options.threads, options.seconds)
         return
     times = race(chosen, options.ours + options.peers, options.threads, options.rounds)
     times = {case: row for case, row in times.items() if row.keys() & PEERS and headline(row, options.ours)}

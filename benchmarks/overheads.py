@@ -113,8 +113,12 @@ def afresh(function, *arguments):
 
 def main():
     code = "import numpy, time; t = time.perf_counter(); import stratagemm; print(time.perf_counter() - t)"
-    seconds = min(float(subprocess.check_output([sys.executable, "-c", code])) for _ in range(5))
-    print(f"import, after NumPy's: {seconds * 1e3:.0f} ms")
+    code += "; stratagemm.matmul(*numpy.ones((2, 3, 3))); print(time.perf_counter() - t)"
+    with tempfile.TemporaryDirectory() as folder:  # with bytecode, as pip leaves an install
+        environment = os.environ | {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": folder}
+        runs = [subprocess.check_output([sys.executable, "-c", code], env=environment) for _ in range(20)]
+    importing, answering = np.array([run.split() for run in runs], float).min(0) * 1e3
+    print(f"import, after NumPy's: {importing:.0f} ms, and {answering:.0f} ms with a first, cached product")
 
     cold, warm = [], []
     for case in (case for suite in cases.SUITES for case in cases.fixed(suite)):
