@@ -1,6 +1,9 @@
 """A tensor compiler for batched matrix products, and the graphs round them."""
 
-from stratagemm import blas
+import importlib as _importlib
+import typing as _typing
+
+from stratagemm.codegen.machine import lock as _lock
 from stratagemm.core.errors import (
     ArgumentError,
     DeviceError,
@@ -20,7 +23,6 @@ from stratagemm.core.packing import PackedWeights
 from stratagemm.core.target import Target
 from stratagemm.frontends import operators as _operators
 from stratagemm.frontends.dispatch import explain
-from stratagemm.frontends.grouped import grouped_matmul
 from stratagemm.frontends.jit import jit
 from stratagemm.frontends.neighbours import register_pool as _register_pool
 from stratagemm.frontends.neighbours import to_dlpack
@@ -56,9 +58,27 @@ from stratagemm.frontends.weights import pack, pack_int4, quantize_int4
 from stratagemm.graph.ir import Graph
 from stratagemm.graph.value import Value
 from stratagemm.lowering.module import Module, compile, load
-from stratagemm.runtime.cuda.arrays import DeviceArray
 from stratagemm.strategy.explanation import Explanation
 from stratagemm.strategy.table import register
+
+if _typing.TYPE_CHECKING:
+    from stratagemm import blas
+    from stratagemm.frontends.grouped import grouped_matmul
+    from stratagemm.runtime.cuda.arrays import DeviceArray
+else:
+    # Most programs use none of these, so each is imported when it is first asked for.
+    _HOMES = {"blas": ".blas", "grouped_matmul": ".frontends.grouped", "DeviceArray": ".runtime.cuda.arrays"}
+
+    def __getattr__(name: str) -> object:
+        if name not in _HOMES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        with _lock:  # a child forked in the middle of an import would inherit its lock
+            home = _importlib.import_module(_HOMES[name], __name__)
+        return globals().setdefault(name, getattr(home, name, home))
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *_HOMES})
+
 
 __version__ = "0.1.0"
 _register_pool(__version__)

@@ -41,6 +41,18 @@ class Formula(NamedTuple):
         """Of the widest type that it uses."""
         return max(dtype.itemsize for dtype in (*self.inputs, *(step.dtype for step in self.steps)))
 
+    def then(self, other: "Formula") -> "Formula":
+        """This one's result is the other's first input. The other's remaining inputs follow this one's."""
+        inputs, steps = (*self.inputs, *other.inputs[1:]), list[Step]()
+        own = [*range(len(self.inputs)), *range(len(inputs), len(inputs) + len(self.steps))]
+        others = [own[-1], *range(len(self.inputs), len(inputs))]
+        others += range(len(inputs) + len(self.steps), len(inputs) + len(self.steps) + len(other.steps))
+        for formula, numbers in ((self, own), (other, others)):
+            steps += (
+                step._replace(operands=tuple(numbers[x] for x in step.operands)) for step in formula.steps
+            )
+        return Formula(inputs, tuple(steps))
+
     def evaluate(self, vectors: Vectors, inputs: Sequence[Value]) -> Value:
         """`vectors` gives the width."""
         values, dtypes = list(inputs), list(self.inputs)

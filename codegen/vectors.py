@@ -12,7 +12,7 @@ from .builder import Function
 from .conversions import convert, lane_type
 from .dot import Dot
 from .maths import fma
-from .values import BOOL, I32, VOID, Index, Type, Value
+from .values import BOOL, I32, VOID, Index, Type, Value, ceil_div
 
 GRANULE_BYTES = 16  # shuffles are cheap within pieces of this size, on every instruction set
 
@@ -66,6 +66,15 @@ class Vectors(NamedTuple):
         """The narrowest vectors that hold `count` elements, or these if they are too narrow already."""
         return self._replace(width=min(self.width, power_of_two(count)))
 
+    def covering(self, count: int) -> list["Vectors"]:
+        """Those that hold a row of `count` elements in the fewest turns of a multiply-add unit."""
+        (whole, rest), turn = divmod(count, self.width), self.cpu.datapath_bytes // self.dtype.itemsize
+        last = self.narrowed(turn) if whole and rest <= turn and not self.dot else self
+        return [self] * whole + [last] * bool(rest)
+
+    def turns(self, count: int) -> int:
+        return sum(ceil_div(x.width * x.dtype.itemsize, x.cpu.datapath_bytes) for x in self.covering(count))
+
     @property
     def parts(self) -> int:
         return parts(self.dtype)
@@ -113,8 +122,7 @@ class Vectors(NamedTuple):
 
     def store(self, address: Value, vector: Value, count: Index) -> None:
         """Stores the first `count` elements and writes nothing past them."""
-        if self.dtype.kind == "b":
-            vector = vector.cast("zext", lane_type(self.dtype).vector(vector.type.lanes))
+        vector = self._as_stored(vector)
         f, type, lanes = address.function, vector.type, count * self.parts
         plain = isinstance(lanes, int) and lanes == power_of_two(lanes)
         if not plain and "avx512vl" in self.cpu.features and type.bits >= 32:
@@ -124,6 +132,19 @@ class Vectors(NamedTuple):
             address.store(resize(vector, lanes))
         else:
             self._store_by_halves(address, vector, count)
+
+    def stream(self, address: Value, vector: Value) -> None:
+        """Stores a whole, aligned vector without fetching its cache lines."""
+        vector = self._as_stored(vector)
+        size = min(self.width * self.dtype.itemsize, self.cpu.vector_bytes)
+        address.function.do(f"store {vector}, {address}, align {size}, !nontemporal !{{i32 1}}")
+
+    def _as_stored(self, vector: Value) -> Value:
+        return (
+            vector.cast("zext", lane_type(self.dtype).vector(self.width))
+            if self.dtype.kind == "b"
+            else vector
+        )
 
     def _store_by_halves(self, address: Value, vector: Value, count: Index) -> None:
         f = address.function
@@ -158,10 +179,11 @@ class Vectors(NamedTuple):
 
     def fold(self, vector: Value, combine: Callable[[Value, Value], Value]) -> Value:
         """All the elements combined as a tree, in every element."""
-        distance = self.width
-        while distance := distance // 2:
-            vector = combine(vector, self.pick(vector, [element ^ distance for element in range(self.width)]))
-        return vector
+        half = self.width
+        while half := half // 2:
+            low, high = (self.pick(vector, range(start, start + half)) for start in (0, half))
+            vector = combine(low, high)
+        return self.pick(vector, [0] * self.width)
 
     def broadcast(self, address: Value, part: int, stored: DType) -> Value:
         """One part of the element at an address, in every lane."""

@@ -116,6 +116,11 @@ class CPU:
         """Whether storing ten or more running sums at once stalls the pipeline, as measured on Zen 3."""
         return self.name in ("znver2", "znver3")
 
+    @property
+    def datapath_bytes(self) -> int:
+        """Zen 4 works on a 512-bit vector in two turns, so a 256-bit one takes half as long."""
+        return min(self.vector_bytes, 32) if self.name == "znver4" else self.vector_bytes
+
     def switched(self, feature: str, on: bool) -> "CPU":
         """This CPU with a feature and all that it needs, or without it and all that needs it."""
         architecture = self.architecture

@@ -1,8 +1,9 @@
 """Times a call."""
 
-import statistics
 import time
 from collections.abc import Callable
+
+import numpy as np
 
 SAMPLE_SECONDS = 0.002
 _LONGEST_SPIN = 0.4  # seconds for which OpenBLAS's and OpenMP's threads may spin after a call
@@ -26,7 +27,7 @@ def sample(call: Callable[[], object], count: int) -> float:
 
 
 def seconds(
-    call: Callable[[], object], budget: float = 0.25, pick: Callable[[list[float]], float] = statistics.median
+    call: Callable[[], object], budget: float = 0.25, pick: Callable[[list[float]], float] = np.median
 ) -> float:
     """The time of one call, picked from samples taken over about `budget` seconds."""
     call()
@@ -35,7 +36,7 @@ def seconds(
     end = time.perf_counter() + budget
     while len(samples) < 3 or time.perf_counter() < end:
         samples.append(sample(call, count))
-    return pick(samples)
+    return float(pick(samples))
 
 
 def duration(seconds: float) -> str:

@@ -18,9 +18,9 @@ def report() -> dict[str, Any]:
     cpu, folder = cpus.host(), cache.folder()
     existing = next(path for path in (folder.absolute(), *folder.absolute().parents) if os.path.exists(path))
     libraries: dict[str, Any] = {}
-    for name, library in table.LIBRARIES.items():
+    for name in table.LIBRARIES:
         try:
-            binding = library.open()
+            binding = table.library(name).open()
             libraries[name] = {"found": True, "title": binding.title, "path": binding.path}
         except UnavailableError as error:
             libraries[name] = {"found": False, "reason": str(error)}

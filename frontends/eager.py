@@ -10,7 +10,7 @@ from ..core.packing import PackedWeights
 from ..core.target import Target, TargetLike
 from ..graph.ir import Graph
 from ..graph.value import Value
-from ..lowering import device_linker, explaining, libraries
+from ..lowering import explaining, libraries
 from ..lowering.dispatching import bind_sizes
 from ..lowering.linker import Linker, check_cpu
 from ..lowering.lists import Runner
@@ -58,6 +58,8 @@ def _new_entry(op: Op, target: TargetLike, *arguments: Any) -> Callable[..., Any
     dispatcher = OpDispatcher(op, parsed, [unkeyed(item) for item in arguments])
     if not parsed.cpu.is_gpu:
         return dispatcher.new_entry()
+    from ..lowering import device_linker  # slow to import
+
     return device_linker.entry(
         dispatcher,
         parsed,

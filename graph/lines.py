@@ -8,7 +8,7 @@ import numpy as np
 
 from ..core.dtypes import SHORT_FLOATS
 from ..core.errors import ArgumentError, DTypeError
-from ..core.sizes import show
+from ..core.sizes import Shape, show
 from . import layout, pointwise
 from .value import Value
 
@@ -50,15 +50,23 @@ def _in_passes(x: Value, kind: str, axes: list[int]) -> Value:
         if axes and kind == "mean":  # a mean of means would not be exact for whole numbers
             kind, divides = "sum", True
         before, after = x.shape[:first], x.shape[last + 1 :]
-        x = layout.reshape(x, (*before, layout.element_count(x.shape[first : last + 1]), *after))
+        x = _reshaped(x, (*before, layout.element_count(x.shape[first : last + 1]), *after))
         if x.shape[first] != 1:
             x = x.graph.add("reduce", (x,), (*before, 1, *after), x.dtype, kind=kind, axis=first)
     return x / terms if divides else x
 
 
+def _reshaped(x: Value, shape: Shape) -> Value:
+    """A cast goes after it, where it can fuse with what follows."""
+    if x.op != "cast":
+        return layout.reshape(x, shape)
+    operand = layout.reshape(x.operands[0], shape)
+    return x if operand is x.operands[0] else pointwise.cast(operand, x.dtype)
+
+
 def _is_worth_a_pass(x: Value, axis: int) -> bool:
     """Joining it to others would keep a formula from fusing, and might need a copy."""
-    size, computed = x.shape[axis], x.op in pointwise.OPS
+    size, computed = x.shape[axis], (x.operands[0] if x.op == "cast" else x).op in pointwise.OPS
     return size >= (16 if computed else 512) if isinstance(size, int) else computed
 
 

@@ -45,7 +45,7 @@ def find(target: Target, number: int) -> Device:
     """Names all that is missing at once."""
     needs: list[Callable[[], object]] = [lambda: devices.get(number)]
     missing = []
-    for need in (*needs, *(table.LIBRARIES[name].open for name in target.libs)):
+    for need in (*needs, *(table.library(name).open for name in target.libs)):
         try:
             need()
         except UnavailableError as error:

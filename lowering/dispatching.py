@@ -9,7 +9,7 @@ from ..core.sizes import show
 from ..graph.value import Value
 from ..runtime.dispatcher import Dispatcher
 from ..runtime.program import Program
-from . import device_linker, linker
+from . import linker
 from .planner import Known, Planner, Situation
 
 
@@ -21,8 +21,11 @@ class GraphDispatcher(Dispatcher):
         self.planner, self.linker, self._steady = planner, linker.Linker(planner.target), steady
 
     def entry(self) -> Callable[..., Any]:
-        target = self.planner.target
-        return device_linker.entry(self, target, self.situate) if target.cpu.is_gpu else self.new_entry()
+        if not self.planner.target.cpu.is_gpu:
+            return self.new_entry()
+        from . import device_linker  # slow to import
+
+        return device_linker.entry(self, self.planner.target, self.situate)
 
     def check(self, inputs: Sequence[Array], outputs: Sequence[Array] | None) -> dict[str, int]:
         return bind_sizes(self.planner, inputs, outputs)

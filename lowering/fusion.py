@@ -61,7 +61,6 @@ def regions(users: Mapping[Value, Sequence[Value | None]]) -> list[Region]:
             for value in group.inputs
             if value.op in _TAKE_EPILOGUES
             and value.shape == root.shape
-            and (value.dtype == root.dtype or value.op not in lines.OPS)
             and all(user is not None and groups.get(user) is group for user in users[value])
         ]
         if anchors:

@@ -7,8 +7,8 @@ from typing import Any
 from ..codegen.grid import Grid
 from ..codegen.roster import work
 from ..core.dtypes import INT64
-from ..schedules.groups import drawing
 from ..schedules.problem import Group, Listing, Member, Products
+from ..schedules.sharing import arithmetic_cycles
 from ..strategy.row import GROUP_OPS
 from ..strategy.selection import Contest
 from .jobs import Job, segments_of
@@ -88,7 +88,7 @@ def _steps(jobs: Sequence[Job], choose: Choose) -> Iterator[Job]:
     if first.op == "segment_matmul":
         (member,), weights, segments = members, first.tensors[1].dimensions[0], segments_of(first.tensors)
         count, total = weights.size + 2, total + min(weights.size, member.m) * work(1, member.n, member.k)
-    cycles = drawing.cycles(total, members[0].kind.sums, first.contest.target.cpu)
+    cycles = arithmetic_cycles(total, members[0].kind.sums, first.contest.target.cpu)
     group = Group(tuple(dict.fromkeys(member.kind for member in members)), count, cycles)
     roster = in_arena(INT64, (Dimension(count, 0), Dimension(group.words, 0)))
     tensors = (roster, *(tensor for job in jobs for tensor in job.tensors))

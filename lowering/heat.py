@@ -5,7 +5,7 @@ from collections.abc import Hashable
 from dataclasses import replace
 from typing import Any
 
-from ..schedules.blocking import is_tall
+from ..schedules.blocking import is_tall, padding_cycles
 from ..schedules.problem import Lines, Pointwise, Product, Routine, Solve, count
 from ..schedules.sharing import cycles
 from .jobs import Job
@@ -59,10 +59,11 @@ def _saving(job: Job) -> float:
     settled = work.exact or winner.name.endswith(".packed") or (work.layout_fixed and work.arranged().m > 32)
     if settled or not (winner.generated or job.contest.has_faster):
         return 0
-    cost, short_side = cycles(work, job.contest.target.cpu), min(work.n, work.k)
+    cpu = job.contest.target.cpu
+    cost, short_side, padding = cycles(work, cpu), min(work.n, work.k), padding_cycles(work.arranged(), cpu)
     gains = cost < _SMALL_ITEM * work.batch or short_side < 64
     ragged_rows = work.batch * work.m * (short_side < 16)
-    return float(work.batch * _ITEM + gains * _SHARE * cost + _ROW * ragged_rows)
+    return float(work.batch * _ITEM + gains * _SHARE * cost + _ROW * ragged_rows + padding)
 
 
 def calls_until_hot(plan: Plan, lost: float = 0) -> int:

@@ -257,9 +257,10 @@ def segments_of(tensors: Sequence[Tensor]) -> Segments:
 
 def _is_reread(source: Tensor, result: Tensor) -> bool:
     """Whether it is broadcast, and would have to be gathered again each time."""
-    strides = [abs(side.stride) for side in source.dimensions if side.size > 1 and side.stride]
+    pairs = zip(source.stretched(result.dimensions).strides, result.shape, strict=True)
+    strides = [abs(stride) for stride, size in pairs if size > 1]
     often = math.prod(result.shape) >= max(_LEAST_REREAD, 8 * math.prod(source.shape))
-    return often and bool(strides) and strides[-1] > source.dtype.itemsize and _has_contiguous_rows(result)
+    return often and strides[-1] > source.dtype.itemsize and _has_contiguous_rows(result)
 
 
 def _has_contiguous_rows(x: Tensor) -> bool:

@@ -13,7 +13,7 @@ from .planner import Plan
 
 def open_all(target: Target) -> None:
     for name in target.libs:
-        table.LIBRARIES[name].open()
+        table.library(name).open()
 
 
 def warn_of_unused(target: Target, plan: Plan, whole_graph: bool = True) -> None:

@@ -16,7 +16,8 @@ from ..core.sizes import show
 from ..core.target import Target
 from ..runtime import callbacks, loader, program, threads, workspace
 from ..runtime.callbacks import PythonKernel, Strided
-from ..runtime.program import Header, Place, Program, Step
+from ..runtime.program import Extent, Header, Place, Program, Step
+from ..schedules.problem import Pointwise
 from ..strategy.row import InPython
 from .constants import Slabs
 from .heat import Heat
@@ -87,9 +88,12 @@ class Linker:
         self, plan: Plan, inputs: int, calls: int, jobs: list[Job], steps: list[Step], arena_bytes: int
     ) -> Program:
         space, most_threads = self._arena if arena_bytes else workspace.shared, thread_count(self.target)
-        reaches = [program.reach(array.shape, array.strides, array.dtype.itemsize) for array in plan.arrays]
-        words = program.encode(steps, reaches, arena_bytes, most_threads, calls)
         outputs = plan.arrays[inputs:]
+        extents = [
+            Extent(*program.reach(x.shape, x.strides, x.dtype.itemsize), _is_replaceable(x, outputs, jobs))
+            for x in plan.arrays
+        ]
+        words = program.encode(steps, extents, arena_bytes, most_threads, calls)
         failures = {
             number: functools.partial(step.launch.failure, job.name)
             for number, (job, step) in enumerate(zip(jobs, steps, strict=True))
@@ -140,6 +144,17 @@ class Linker:
                 return Place(program.ABSOLUTE, storage.constant.dense().ctypes.data + tensor.offset)
             packed = storage.constant.packed(*tensor.distinct_matrices(), form, self._slabs)
         return Place(program.ABSOLUTE, packed.ctypes.data)
+
+
+def _is_replaceable(array: Tensor, outputs: list[Tensor], jobs: list[Job]) -> bool:
+    """Whether only a last formula writes, and reads each of the array's elements just where it writes."""
+    if len(outputs) != 1 or not jobs or not isinstance(jobs[-1].contest.problem, Pointwise):
+        return False
+    (output,), (*sources, result) = outputs, jobs[-1].tensors
+    as_output = (x._replace(storage=output.storage) for x in sources if x.storage is array.storage)
+    return all(
+        x.dtype.itemsize == result.dtype.itemsize and x.coincides(result) for x in as_output
+    ) and not any(x.storage is output.storage for job in jobs[:-1] for x in job.tensors)
 
 
 def _fail(failures: Mapping[int, Callable[[int], Exception]], step: int, status: int) -> None:

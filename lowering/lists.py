@@ -13,8 +13,8 @@ from ..core.target import Target
 from ..runtime import lists
 from ..runtime.dispatcher import Dispatcher
 from ..runtime.program import Program
-from ..schedules.groups import body, drawing
 from ..schedules.problem import Group, Kind
+from ..schedules.sharing import arithmetic_cycles
 from ..strategy import selection, table
 from ..strategy.explanation import Explanation
 from ..strategy.selection import Contest
@@ -47,7 +47,7 @@ def sizes(a: tuple[Array, ...], b: Source, reading: int) -> Array | None:
 
 
 def _plan(op: str, group: Group, target: Target) -> Plan:
-    contest = Contest("result", group, selection.ranked(table.rows(), target)[op], target, None)
+    contest = Contest("result", group, selection.ranked(table.rows(target.kind), target)[op], target, None)
     roster = Tensor.dense(Storage(array=0), INT64, (group.count, group.words), (False, False))
     fused = [step.op for kind in group.kinds if kind.epilogue for step in kind.epilogue.steps]
     description = f"{describe_types(*group.kinds[0][:3])}, {group.count} problems"
@@ -84,6 +84,8 @@ class Runner:
         self._group = Group(kinds, 1, 0)
         plan = _plan(op, self._group, target)
         libraries.warn_of_unused(target, plan, whole_graph=False)
+        from ..schedules.groups import body  # slow to import, and the table has done so by now
+
         generated = plan.jobs[0].contest.winner.provider == "llvm"
         pairs = ((main if generated else None, epilogue) for main, epilogue in map(body.code_for, kinds))
         self._code = [[each and linker.load(each) for each in pair] for pair in pairs]
@@ -98,7 +100,7 @@ class Runner:
         self._spares: dict[int, bytearray] = {}  # fresh pages would cost as much as the walk
         # Loops use the same arrays again and again, and comparing rosters is far quicker than sorting one.
         self._cleared: list[tuple[object, Array]] = []
-        self._cycles, self._walk = drawing.cycles(1, kinds[0].sums, target.cpu), lists.native().walk
+        self._cycles, self._walk = arithmetic_cycles(1, kinds[0].sums, target.cpu), lists.native().walk
         # The thread count follows from the cost, so each doubling of that has programs of its own.
         self._entry: Callable[[int], Callable[[Array], Any]] = functools.cache(
             lambda bits: RosterDispatcher(op, kinds, 2**bits * 0.7, linker).new_entry()

@@ -14,7 +14,7 @@ from ..core.target import Target, TargetLike
 from ..graph.ir import Graph
 from ..runtime import loader
 from ..strategy.explanation import Explanation
-from . import device_linker, explaining, forecast, libraries, linker, saving
+from . import explaining, forecast, libraries, linker, saving
 from .dispatching import GraphDispatcher
 from .planner import Planner
 
@@ -68,6 +68,8 @@ class Module:
     def __init__(self, planner: Planner) -> None:
         target, dispatcher, kernels = planner.target, GraphDispatcher(planner), dict[Code, None]()
         missing, on_gpu = target.cpu.missing_here(), target.cpu.is_gpu
+        if on_gpu:
+            from . import device_linker  # slow to import
         if not on_gpu or (target.libs and device_linker.has_driver()):  # else the code can still be read
             libraries.open_all(target)
         for number, (_, plan) in enumerate(forecast.likely_plans(planner, {})):

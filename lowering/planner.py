@@ -78,7 +78,7 @@ class Planner:
             raise ArgumentError("the graph has no output. Add one with graph.output(name, value)")
         if not isinstance(force, Mapping | None):
             raise ArgumentError(f"force maps an op or a node's name to an implementation, got {force!r}")
-        self.target, self.rows, force = target, selection.ranked(table.rows(), target), force or {}
+        self.target, self.rows, force = target, selection.ranked(table.rows(target.kind), target), force or {}
         forced_ops = {str(name).partition(".")[0] for name in force.values()}
         self.has_own_rows = any(isinstance(row.runs, InPython) for row in self.rows["batch_matmul"])
         # Unless our own kernels have every product to themselves, none may vanish into another node.

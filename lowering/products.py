@@ -38,6 +38,12 @@ class ProductJobs:
         # A library's call ends at the product, so its epilogue is a job of its own. On a GPU it can round.
         rounds = self.jobs.cpu.is_gpu and c.dtype == a.dtype in HALVES and epilogue == _cast(dtype, c.dtype)
         bare = None if rounds and k else self._contest([a, b, sums])
+        if bare and k == 1 and self._is_free(bare) and a.dimensions[-1].size_fixed and not self.scaling:
+            formula = _outer(a.dtype, b.dtype, dtype, epilogue)
+            self.jobs.pointwise(
+                self.name, formula, [a, b, holding(np.zeros((), dtype)), *extras], c, self.node
+            )
+            return
         if bare and self._is_long(bare, c):
             self._in_parts(sums)
         elif epilogue and k and (not bare or bare.winner.generated):
@@ -60,15 +66,14 @@ class ProductJobs:
         empty, fused = 0 in tensors[2].shape or not tensors[0].shape[-1], epilogue.ops if epilogue else []
         self.jobs.place(name, self.node, self._contest(tensors, epilogue), tensors, tensors[2], fused, empty)
 
+    def _is_free(self, bare: Contest) -> bool:
+        """Whether it may be computed as other jobs."""
+        return bare.winner.generated and not bare.forced and self.node.op == "batch_matmul"
+
     def _is_long(self, bare: Contest, c: Tensor) -> bool:
         """It depends on the shapes alone, as the order of a sum must."""
         (*batch, m, n), k = c.shape, self.a.shape[-1]
-        free = (
-            bare.winner.generated
-            and not bare.forced
-            and self.node.op == "batch_matmul"
-            and self.weights == "no"
-        )
+        free = self._is_free(bare) and self.weights == "no"
         small = math.prod(batch) in (1, 3) and 0 < m * n <= _SMALL_RESULT
         return free and small and k >= max(PARTS * _LEAST_PART, 16 * max(m, n)) and k * (m + n) >= _LEAST_WORK
 
@@ -96,6 +101,17 @@ class ProductJobs:
 
 def _cast(source: DType, target: DType) -> Formula:
     return Formula((source,), (Step("cast", (0,), target),))
+
+
+def _outer(a: DType, b: DType, sums: DType, epilogue: Formula | None) -> Formula:
+    """A sum of one term. Its third input is the zero that the sum starts from, which changes a -0."""
+    steps, factors = list[Step](), [0, 1]
+    for index in (index for index, dtype in enumerate((a, b)) if dtype != sums):
+        factors[index] = 3 + len(steps)
+        steps.append(Step("cast", (index,), sums))
+    steps += Step("multiply", tuple(factors), sums), Step("add", (3 + len(steps), 2), sums)
+    product = Formula((a, b, sums), tuple(steps))
+    return product.then(epilogue) if epilogue else product
 
 
 def weights(b: Tensor, stacked: bool = False) -> Literal["no", "own", "shared"]:

@@ -11,10 +11,11 @@ from ..codegen.builder import Function, Unit
 from ..codegen.values import BOOL, I64, PTR, WORD, Index, Value, choose, equal, select
 from . import capi, pool
 from .capi import ArrayField
-from .program import ARENA, FIRST_ARRAY, Header, Program, StepField
+from .program import ARENA, FIRST_ARRAY, Extent, Header, Program, StepField
 
 ENTRY = "entry"
 MAX_ARRAYS = 4096
+_EXTENT = len(Extent._fields)
 
 
 class Hooks(NamedTuple):
@@ -172,19 +173,23 @@ class Entry:
         return program.get()
 
     def _outputs_overlap(self, words: Value) -> Value:
-        """Whether an output's bytes meet those of any array before it."""
+        """Whether an output's bytes meet those of any array before it, but for one that it replaces."""
         f = self.f
 
-        def bounds(index: Index) -> list[Value]:
+        def extent(index: Index) -> list[Value]:
             data = capi.array_pointer(self._array(index), ArrayField.DATA)
-            return [data + words.word(Header.REACHES + 2 * index + end) for end in (0, 1)]
+            start, end, replaceable = (
+                words.word(Header.EXTENTS + _EXTENT * index + i) for i in range(_EXTENT)
+            )
+            return [data, data + start, data + end, replaceable > 0]
 
         overlap = f.variable(f.value(0, BOOL))
         for output in f.range(self.input_count, self._array_count()):
-            start, end = bounds(output)
+            data, start, end, _ = extent(output)
             for other in f.range(output):
-                other_start, other_end = bounds(other)
-                overlap.set(overlap.get() | start.compare("ult", other_end) & other_start.compare("ult", end))
+                other_data, other_start, other_end, replaceable = extent(other)
+                meets = start.compare("ult", other_end) & other_start.compare("ult", end)
+                overlap.set(overlap.get() | meets & ~(replaceable & data.compare("eq", other_data)))
         return overlap.get()
 
     def _workspace(self, program: Value, words: Value, result: Value) -> Value:
@@ -220,7 +225,7 @@ class Entry:
             arena.get() + words.word(Header.ARENA_BYTES),
             words.word(Header.SCRATCH_BYTES),
         )
-        step, status = f.variable(words + (Header.REACHES + 2 * count) * WORD), f.variable(0)
+        step, status = f.variable(words + (Header.EXTENTS + _EXTENT * count) * WORD), f.variable(0)
         latest = f.variable(0)
         for number in f.range(words.word(Header.STEPS)):
             for _ in f.when(equal(status.get(), 0)):

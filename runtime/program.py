@@ -1,6 +1,6 @@
 """A program: everything that one call needs, as words that the native entry reads.
 
-    header | a reach for each array | steps
+    header | an extent for each array | steps
     step = its fields | a place for each operand | the kernel's arguments
 
 Buffers are numbered: 0 is address zero, 1 the arena, and then come the inputs and the outputs.
@@ -27,7 +27,7 @@ RELEASE_GIL_CYCLES = 2000  # a shorter call would spend its time waiting to get 
 
 
 class Header(enum.IntEnum):
-    CALLS_LEFT, RELEASES_GIL, THREADS, WORKSPACE_BYTES, ARENA_BYTES, SCRATCH_BYTES, STEPS, REACHES = range(8)
+    CALLS_LEFT, RELEASES_GIL, THREADS, WORKSPACE_BYTES, ARENA_BYTES, SCRATCH_BYTES, STEPS, EXTENTS = range(8)
 
 
 class StepField(enum.IntEnum):
@@ -37,6 +37,14 @@ class StepField(enum.IntEnum):
 class Place(NamedTuple):
     buffer: int
     offset: int
+
+
+class Extent(NamedTuple):
+    """An array's `reach`, and whether an output that starts where it does may overwrite it."""
+
+    start: int
+    end: int
+    replaceable: bool
 
 
 class Code(Protocol):
@@ -72,7 +80,7 @@ def reach(shape: Sequence[int], strides: Sequence[int], itemsize: int) -> tuple[
 
 
 def encode(
-    steps: Sequence[Step], reaches: Sequence[tuple[int, int]], arena_bytes: int, most_threads: int, calls: int
+    steps: Sequence[Step], extents: Sequence[Extent], arena_bytes: int, most_threads: int, calls: int
 ) -> Array:
     """`calls` is how many calls the program serves before it is made anew; 0 is for ever."""
     encoded = [_encode_step(step, most_threads) for step in steps]
@@ -90,7 +98,7 @@ def encode(
         Header.SCRATCH_BYTES: scratch_bytes,
         Header.STEPS: len(steps),
     }
-    return np.array([*header.values(), *(word for part in (*reaches, *encoded) for word in part)], np.int64)
+    return np.array([*header.values(), *(word for part in (*extents, *encoded) for word in part)], np.int64)
 
 
 def aligned(size: int) -> int:

@@ -82,6 +82,14 @@ def is_tall(product: Product) -> bool:
     return product.m >= TALL and product.n * product.k <= TALL
 
 
+def padding_cycles(product: Product, cpu: CPU) -> float:
+    """What tiles for any width spend past the last column, and exact ones do not."""
+    vectors = Vectors.widest(cpu, product.dtype)
+    idle = -product.n % (shapes.general_width(cpu) // 2 * vectors.width)
+    turns = vectors.turns(product.n + idle) - vectors.narrowed(product.n).turns(product.n)
+    return product.batch * product.m * product.k * turns * vectors.parts / shapes.PORTS
+
+
 def _is_far(product: Product) -> bool:
     m, n, k = product.m, product.n, product.k
     return min(n, k) >= 2 * MIN_DEPTH and m * (n + k) * product.dtype.itemsize >= FAR_BYTES

@@ -58,6 +58,9 @@ def rejects(product: Product, cpu: CPU) -> str | None:
         and (product.m if axis.strides[1] else product.n) > 8 * _tile(product, cpu)[0]
     ):
         return "with a shared operand this large, tiles are faster"
+    gathered = (product.m * bool(axis.strides[0]) + product.n * bool(axis.strides[1])) * product.k
+    if axis.strides[2] != product.c.dtype.itemsize and product.m * product.n > 2 * gathered:
+        return "it would scatter more results than tiles gather operands"
     return "the matrices are too large" if sum(_copied(product, cpu, axis)) > MOST_COPIED else None
 
 

@@ -87,6 +87,10 @@ def load_row(vectors: Vectors, source: Matrix, count: Index) -> Value:
         return loaded.get()
     if source.column_stride == 0:
         return vectors.pick(single.load(source.address, source.dtype, 1), [0] * vectors.width)
+    if source.column_stride == 2 * source.dtype.itemsize and vectors.width > 1:
+        stored = Vectors(vectors.cpu, source.dtype, 2 * vectors.width)
+        both = stored.load(source.address, source.dtype, 2 * count - 1)
+        return vectors.convert(stored.pick(both, range(0, stored.width, 2)), source.dtype)
     return _gathered(vectors, source, count)
 
 

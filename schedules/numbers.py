@@ -53,6 +53,7 @@ class Layout(NamedTuple):
 
     @staticmethod
     def by_kind(operand: Operand, fixed: bool) -> "Layout":
-        """Even where strides are not fixed, contiguous and broadcast rows get code of their own."""
-        kind_known = fixed or operand.column_stride in (0, operand.dtype.itemsize)
+        """Even where strides are not fixed, steps of 0, 1 and 2 elements get code of their own."""
+        size = operand.dtype.itemsize
+        kind_known = fixed or operand.column_stride in (0, size, 2 * size)
         return Layout(operand.dtype, late(operand.row_stride, fixed), late(operand.column_stride, kind_known))

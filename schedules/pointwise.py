@@ -10,7 +10,7 @@ import numpy as np
 from ..codegen.builder import Function
 from ..codegen.formulas import Formula
 from ..codegen.kernel import CACHE_LINE, Frame, Kernel, Launch
-from ..codegen.values import I64, Index, Size, Value, ceil_div, maximum, minimum, select
+from ..codegen.values import I64, Index, Size, Value, ceil_div, choose, equal, maximum, minimum
 from ..codegen.vectors import GRANULE_BYTES, Vectors
 from ..core.cpus import CPU
 from .matrix import Matrix, load_row, spans, store_row, transpose
@@ -24,6 +24,8 @@ _BLOCK_BYTES = 8 * (TASK_ELEMENTS + SIDE)
 UNROLLED_ROWS = 32
 LONG_ROW_BYTES = 2048
 TASKS_PER_THREAD = 4
+GATHERED = 8  # elements in a vector
+UNCACHED_BYTES = 48 * 2**20  # of arrays, which push a job's own results out of the last cache
 
 
 class Expression(NamedTuple):
@@ -59,49 +61,73 @@ class Fused(NamedTuple):
         return Expression(self.formula, tuple(Matrix(address, *layout) for address, layout in pairs))
 
 
-def _vectors_for(cpu: CPU, formula: Formula, target: Matrix, columns: Index, scatters: bool) -> Vectors:
+def _vectors_for(cpu: CPU, expression: Expression, target: Matrix, columns: Index, scatters: bool) -> Vectors:
     """Several registers wide, so that the steps of a long formula overlap."""
-    width = cpu.vector_bytes // formula.itemsize * (4 if 8 <= formula.cycles < 100 else 2)
+    cycles, register = expression.formula.cycles, cpu.vector_bytes // expression.formula.itemsize
+    width = register * (4 if 8 <= cycles < 100 else 2)
+    if any(isinstance(x.column_stride, Value) for x in expression.inputs):  # gathering takes most of the time
+        width = min(width, GATHERED) if cycles < 8 else register
     vectors = Vectors(cpu, target.dtype, width if target.by_rows is True else 4 if scatters else 1)
     return vectors.narrowed(columns) if isinstance(columns, int) else vectors
 
 
 def apply(
-    f: Function, expression: Expression, target: Matrix, rows: Index, columns: Index, long: bool = False
+    f: Function,
+    expression: Expression,
+    target: Matrix,
+    rows: Index,
+    columns: Index,
+    long: bool = False,
+    past_caches: bool = False,
 ) -> None:
     """Rows that may be `long` take more code, for a loop that is unrolled and stores whole cache lines."""
-    vectors = _vectors_for(f.cpu, expression.formula, target, columns, long)
+    wide = _vectors_for(f.cpu, expression, target, columns, long)
+    narrow = wide.narrowed(f.cpu.vector_bytes // expression.formula.itemsize)
     long = long and target.by_rows is True and expression.formula.cycles < 8
     for row in f.range(rows):
         line, results = expression.at(row, 0), target.at(row, 0)
         # LLVM cannot know that the stores leave these alone.
         held = [
-            load_row(vectors._replace(dtype=x.dtype), x, 1) if x.column_stride == 0 else None
+            load_row(wide._replace(dtype=x.dtype), x, 1) if x.column_stride == 0 else None
             for x in line.inputs
         ]
 
-        def run(start: Index, length: Index, unroll: int = 1) -> None:
-            for first, filled in spans(f, length, vectors.width, unroll):
-                inputs = zip(line.at(0, start + first).inputs, held, strict=True)
-                loaded = [
-                    load_row(vectors._replace(dtype=x.dtype), x, filled) if known is None else known
-                    for x, known in inputs
-                ]
-                store_row(
-                    vectors, results.at(0, start + first), line.formula.evaluate(vectors, loaded), filled
+        def computed(vectors: Vectors, column: Index, filled: Index) -> Value:
+            loaded = []
+            for x, known in zip(line.at(0, column).inputs, held, strict=True):
+                own = vectors._replace(dtype=x.dtype)
+                loaded.append(
+                    load_row(own, x, filled) if known is None else own.pick(known, range(own.width))
                 )
+            return line.formula.evaluate(vectors, loaded)
 
-        if not long:
-            run(0, columns)
+        def put(vectors: Vectors, column: Index, filled: Index) -> None:
+            store_row(vectors, results.at(0, column), computed(vectors, column, filled), filled)
+
+        def ragged(start: Index, stop: Index) -> None:
+            for column in f.range(start, stop, narrow.width):
+                put(narrow, column, minimum(stop - column, narrow.width))
+
+        if isinstance(columns, int) or wide.width == 1:
+            for column, filled in spans(f, columns, wide.width):
+                put(wide, column, filled)
             continue
-        size, step = target.dtype.itemsize, 2 * vectors.width
-        misaligned = (0 - results.address.cast("ptrtoint", I64)) & CACHE_LINE - 1
-        head = select(columns * size >= LONG_ROW_BYTES, misaligned // size, 0)
+        size, step, head = target.dtype.itemsize, wide.width * (1 + long), f.value(0)
+        if long:
+            misaligned = (0 - results.address.cast("ptrtoint", I64)) & CACHE_LINE - 1
+            head = choose(columns * size >= LONG_ROW_BYTES, misaligned // size, 0)
+            ragged(0, head)
         tail = columns - (columns - head) % step
-        for end in f.range(select(head > 0, 0, 1), 2):
-            run(select(end > 0, tail, 0), select(end > 0, columns - tail, head))
-        for start in f.range(head, tail, step):
-            run(start, step, 2)
+        whole_lines = past_caches and long and step * size >= CACHE_LINE
+        aligned = whole_lines and equal(results.element(0, head).cast("ptrtoint", I64) & CACHE_LINE - 1, 0)
+        for streaming in f.branch(aligned):
+            for start in f.range(head, tail, step):
+                for column in (start + offset for offset in range(0, step, wide.width)):
+                    if streaming:
+                        wide.stream(results.element(0, column), computed(wide, column, wide.width))
+                    else:
+                        put(wide, column, wide.width)
+        ragged(tail, columns)
 
 
 def apply_to_triangle(
@@ -168,10 +194,11 @@ class Schedule(NamedTuple):
     target: Layout
     triangle: int
     crossed: tuple[int, ...]  # the inputs whose blocks are first transposed into the scratch
+    past_caches: bool  # its results go straight to memory, which spares reading their old values
 
 
 def cycles(formula: Formula, elements: int, cpu: CPU) -> float:
-    return elements * formula.itemsize / cpu.vector_bytes * (1 + formula.cycles)
+    return elements * formula.itemsize / cpu.datapath_bytes * (1 + formula.cycles)
 
 
 def launch(problem: Pointwise, cpu: CPU, threads: int) -> Launch:
@@ -189,11 +216,13 @@ def launch(problem: Pointwise, cpu: CPU, threads: int) -> Launch:
     elements = TASK_ELEMENTS if fixed or transposes or crossed else elements
     cut = Cut.of(rows, columns, min(columns, SIDE if transposes or crossed else elements), elements, fixed)
     fused = Fused.of(problem.formula, sources, fixed)
+    items, order = count(problem.axes), tuple(range(len(problem.operands)))
+    traffic = items * rows * columns * sum(x.dtype.itemsize for x in problem.operands if x.column_stride)
+    far = traffic >= UNCACHED_BYTES and not (transposes or crossed)
     schedule, arguments = separate(
-        Schedule(cut, fused, Layout.by_kind(target, fixed), problem.triangle, crossed)
+        Schedule(cut, fused, Layout.by_kind(target, fixed), problem.triangle, crossed, far)
     )
     scratch = len(crossed) * _BLOCK_BYTES
-    items, order = count(problem.axes), tuple(range(len(problem.operands)))
     cost = cycles(problem.formula, items * rows * columns, cpu) + items * rows * 4
     return Launch(
         Mapping(schedule), order, arguments + batch_arguments(problem.axes), items * cut.tasks, cost, scratch
@@ -234,4 +263,4 @@ def _task(
     if s.triangle:
         apply_to_triangle(f, expression, target, rows, columns, s.triangle, row - column)
     else:
-        apply(f, expression, target, rows, columns, long=isinstance(columns, Value))
+        apply(f, expression, target, rows, columns, isinstance(columns, Value), s.past_caches)

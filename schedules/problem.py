@@ -8,8 +8,10 @@ from typing import Literal, NamedTuple
 
 from ..codegen.formulas import Formula
 from ..codegen.roster import EXTRAS, row_words
-from ..core.dtypes import DType, parts
+from ..core.dtypes import DType
 from ..core.packing import Format, Scaling
+
+MOST_SOLVED = 2048  # rows of a solve in a group, for which it fits in the products' scratch
 
 
 class Operand(NamedTuple):
@@ -132,11 +134,6 @@ class Product:
     @property
     def converts(self) -> bool:
         return not self.a.dtype == self.b.dtype == self.dtype
-
-    @property
-    def multiply_adds(self) -> int:
-        """Real ones, in one item."""
-        return self.m * self.n * self.k * parts(self.dtype) ** 2
 
     @property
     def item_bytes(self) -> int:

@@ -64,12 +64,9 @@ def even_rows(m: Index, most: int) -> tuple[Run, ...]:
 def in_strips(vectors: Vectors, m: int, n: int, depth: int, m_fixed: bool, flat: bool) -> Tiling:
     """Tiles as wide as the strips of a prepacked B, which serve every m."""
     rows, columns = general(vectors, m, n, False, True, flat)
-    across = ceil_div(columns[0].size, vectors.width)
-    heights = [run.size for run in rows]
+    size, heights = columns[0].size, [run.size for run in rows]
     if not flat:
-        best = min(
-            heights, key=lambda height: _tile_cycles(vectors, height, across, depth, L2_CYCLES) / height
-        )
+        best = min(heights, key=lambda height: _tile_cycles(vectors, height, size, depth, L2_CYCLES) / height)
         heights = heights[heights.index(best) :]
     return Tiling(_balanced(m, ceil_div(m, heights[0])) if m_fixed else ladder(m, heights, False), columns)
 
@@ -83,9 +80,7 @@ def fitted(vectors: Vectors, m: int, n: int, depth: int, b_cycles: float) -> Til
 
     def cycles(tiling: Tiling) -> float:
         return sum(
-            int(tiles)
-            * int(strips)
-            * _tile_cycles(vectors, height, ceil_div(size, vectors.width), depth, b_cycles)
+            int(tiles) * int(strips) * _tile_cycles(vectors, height, size, depth, b_cycles)
             for height, tiles in tiling.rows
             for size, strips in tiling.columns
         )
@@ -132,9 +127,10 @@ def tallest(vectors: Vectors, across: int) -> int:
     return (free - across) // across - bool(vectors.dot and vectors.dot.flips)
 
 
-def _tile_cycles(vectors: Vectors, height: int, across: int, depth: int, b_cycles: float) -> float:
+def _tile_cycles(vectors: Vectors, height: int, size: int, depth: int, b_cycles: float) -> float:
+    across, turns = ceil_div(size, vectors.width), vectors.turns(size)
     sums, loads, waiting = height * across, height + across, b_cycles * across / vectors.parts
     depth = depth // vectors.dot.depth if vectors.dot else depth
-    step = max(sums / PORTS, 1.3 * loads / PORTS, LATENCY, waiting) + 0.02 * loads + 0.04 * waiting
+    step = max(height * turns / PORTS, 1.3 * loads / PORTS, LATENCY, waiting) + 0.02 * loads + 0.04 * waiting
     stall = 25 if vectors.cpu.stalls_on_large_tiles and sums >= 10 else 0
     return depth * vectors.parts * step + 3 + stall

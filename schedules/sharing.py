@@ -4,8 +4,8 @@ import math
 
 from ..codegen.dot import dot_for
 from ..codegen.values import ceil_div
-from ..codegen.vectors import Vectors
 from ..core.cpus import CPU
+from ..core.dtypes import DType, parts
 from .problem import Product
 from .shapes import PORTS
 
@@ -14,14 +14,19 @@ SHARED_LINE_CYCLES = 100
 PLENTY = 16  # tasks for each thread, at which cutting items further gains nothing
 
 
+def arithmetic_cycles(terms: float, sums: DType, cpu: CPU) -> float:
+    """For so many terms of sums, on one core."""
+    return terms * parts(sums) * sums.itemsize / cpu.datapath_bytes / PORTS
+
+
 def cycles(product: Product, cpu: CPU) -> float:
     """A rough cost on one core: the arithmetic, or the traffic from a near cache."""
-    arithmetic = product.multiply_adds / (Vectors.widest(cpu, product.dtype).type.lanes * PORTS)
+    arithmetic = arithmetic_cycles(product.m * product.n * product.k, product.dtype, cpu)
     if dot := product.converts and dot_for(cpu, product.a.dtype, product.b.dtype, product.dtype):
         arithmetic /= dot.depth
     if product.epilogue:
         arithmetic += (
-            product.epilogue.cycles * product.m * product.n * product.dtype.itemsize / cpu.vector_bytes
+            product.epilogue.cycles * product.m * product.n * product.dtype.itemsize / cpu.datapath_bytes
         )
     return product.batch * (4 + max(arithmetic, product.item_bytes / 24))
 

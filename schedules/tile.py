@@ -5,8 +5,9 @@ from typing import NamedTuple, TypeAlias
 
 from ..codegen.builder import Function, Variable
 from ..codegen.kernel import CACHE_LINE
+from ..codegen.maths import fma
 from ..codegen.values import Index, Value, maximum, minimum
-from ..codegen.vectors import Vectors
+from ..codegen.vectors import Vectors, resize
 from .matrix import Matrix
 from .panels import Reader, plain_reader
 
@@ -72,10 +73,24 @@ def multiply_step(
         turned = [vectors.turned(vector, part) for vector in right]
         updated = []
         for row, totals in enumerate(tile):
-            factor = left(row, part)
-            updated.append([vectors.multiply_add(factor, *pair) for pair in zip(turned, totals, strict=True)])
+            factor, pairs = left(row, part), zip(turned, totals, strict=True)
+            if totals[0].type == totals[-1].type:
+                updated.append([vectors.multiply_add(factor, *pair) for pair in pairs])
+            else:
+                updated.append(_of_mixed_widths(factor, pairs))
         tile = updated
     return tile
+
+
+def _of_mixed_widths(factor: Value, pairs: Iterable[tuple[Value, Value]]) -> list[Value]:
+    """Left free, LLVM broadcasts the factor again, or moves sums into its register until they spill."""
+    factor = factor.pinned()
+    sums = [
+        fma(resize(factor, total.type.lanes), resize(right, total.type.lanes), total).pinned()
+        for right, total in pairs
+    ]
+    factor.pinned()
+    return sums
 
 
 def zeros(f: Function, vectors: Vectors, rows: int, columns: int) -> Tile:

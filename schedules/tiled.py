@@ -18,7 +18,7 @@ from ..codegen.builder import Function
 from ..codegen.dot import Dot
 from ..codegen.kernel import CACHE_LINE, Frame, Kernel
 from ..codegen.values import Index, Value, ceil_div, choose, equal, maximum, minimum, select
-from ..codegen.vectors import Vectors
+from ..codegen.vectors import Vectors, resize
 from ..core.dtypes import DType
 from ..core.packing import Format
 from . import pointwise
@@ -38,7 +38,6 @@ from .tile import (
     position,
     row_starts,
     share,
-    zeros,
 )
 from .worklist import Blocks, Worklist
 
@@ -347,7 +346,9 @@ class Task:
             or (s.prefetching.next_block and height > 2)
         )
         unroll = s.unroll if tall and size == s.columns[0].size else min(s.unroll, 2)
-        totals = Accumulators(f, zeros(f, self.vectors, height + flips, len(pieces(size, s.width))))
+        totals = Accumulators(
+            f, [[f.value(0, x.type) for x in self.vectors.covering(size)]] * (height + flips)
+        )
         for offset, steps, b, read in segments:
             rows, steps = (
                 row_starts(a.at(0, offset), range(height)),
@@ -355,9 +356,10 @@ class Task:
             )
             ahead = [stream._replace(start=stream.start + offset * stream.step_bytes) for stream in streams]
             accumulate(f, self.vectors, totals, a, rows, b, read, steps, unroll, ahead)
+        tile = [[resize(total, self.vectors.type.lanes) for total in row] for row in totals.get()]
         if not flips:
-            return totals
-        *tile, excess = totals.get()
+            return Accumulators(f, tile)
+        *tile, excess = tile
         return Accumulators(
             f, [[total - extra for total, extra in zip(row, excess, strict=True)] for row in tile]
         )

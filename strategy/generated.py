@@ -8,9 +8,10 @@ from ..core.cpus import CPU
 from ..core.target import Target
 from ..graph import blas
 from ..graph.lines import OPS as LINE_OPS
-from ..schedules import blocking, chain, gather, lanes, lines, pointwise, rows, small, solve
+from ..schedules import blocking, chain, gather, lanes, pointwise, rows, small, solve
 from ..schedules.attention import single, strips
 from ..schedules.groups import drawing, filling
+from ..schedules.lines import kernel as lines
 from ..schedules.problem import Product, Routine, Solve
 from .row import GENERAL, GROUP_OPS, SPECIALISED, Row
 

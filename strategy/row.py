@@ -2,12 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..codegen.grid import Grid
 from ..codegen.kernel import Launch
 from ..core.target import Target
-from ..runtime.cuda.program import LibraryCall
+
+if TYPE_CHECKING:
+    from ..runtime.cuda.program import LibraryCall
 
 LIBRARY_PRIORITY, SPECIALISED, GENERAL = 30, 20, 10
 TYPICAL_MULTIPROCESSORS = 132  # for a GPU that is not at hand
@@ -26,7 +28,7 @@ class InPython:
 
 @dataclass(frozen=True, eq=False)
 class OnDevice:
-    launch: Callable[[Any, int], Grid | LibraryCall]  # given the GPU's count of multiprocessors
+    launch: Callable[[Any, int], "Grid | LibraryCall"]  # given the GPU's count of multiprocessors
 
 
 @dataclass(frozen=True, eq=False)

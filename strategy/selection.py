@@ -3,16 +3,18 @@
 import functools
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..codegen.grid import Grid
 from ..codegen.kernel import Launch
 from ..core.errors import SelectionError
 from ..core.target import LIBRARIES, Target
-from ..runtime.cuda.program import LibraryCall
 from .explanation import Candidate
 from .measurements import Measurement, Record, varied
 from .row import OnDevice, Row
+
+if TYPE_CHECKING:
+    from ..runtime.cuda.program import LibraryCall
 
 
 @functools.lru_cache(maxsize=64)
@@ -20,8 +22,7 @@ def ranked(table: tuple[Row, ...], target: Target) -> dict[str, list[Row]]:
     """Each op's rows, best first: by priority, then by the order of `-libs`, then by the table's."""
     libs, rows = target.libs, dict[str, list[Row]]()
     for row in sorted(table, key=lambda row: (-row.priority, (*libs, row.provider).index(row.provider))):
-        if row.kind == target.kind:
-            rows.setdefault(row.op, []).append(row)
+        rows.setdefault(row.op, []).append(row)
     return rows
 
 
@@ -57,7 +58,7 @@ class Contest:
             self._launches[threads] = self.winner.runs(self.problem, self.target, threads)
         return self._launches[threads]
 
-    def on_device(self, multiprocessors: int) -> Grid | LibraryCall:
+    def on_device(self, multiprocessors: int) -> "Grid | LibraryCall":
         assert isinstance(self.winner.runs, OnDevice)
         if multiprocessors not in self._grids:
             self._grids[multiprocessors] = self.winner.runs.launch(self.problem, multiprocessors)

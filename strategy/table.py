@@ -1,31 +1,45 @@
 """The strategy table: the built-in rows, and those that users add."""
 
+import functools
+import importlib
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
+from types import ModuleType
 
+from ..codegen import machine
 from ..core.dtypes import Array
 from ..core.errors import ArgumentError, unknown
-from ..core.target import LIBRARIES as LIBRARY_NAMES
+from ..core.target import LIBRARIES as BY_KIND
 from ..core.target import Target
 from ..runtime.dispatcher import forget_programs
 from ..schedules.problem import Product
-from . import generated, nvptx
-from .libraries import cblas, cublas, cudnn, mkl
 from .libraries.library import Library
 from .row import GENERATORS, InPython, Row
 
-_LIBRARY_FILES = (mkl, cblas, cublas, cudnn)
-LIBRARIES: dict[str, Library] = {file.LIBRARY.name: file.LIBRARY for file in _LIBRARY_FILES}
-_OUR_PROVIDERS = {*GENERATORS, *(name for names in LIBRARY_NAMES.values() for name in names)}
+LIBRARIES = tuple(name for names in BY_KIND.values() for name in names)
+_GENERATED = {"llvm": "generated", "cuda": "nvptx"}
 _OPEN_OPS = ("batch_matmul",)
 
-_rows: list[Row] = [row for file in (*_LIBRARY_FILES, generated, nvptx) for row in file.ROWS]
+_registered: list[Row] = []
 
 
-def rows() -> tuple[Row, ...]:
-    """The table as it stands."""
-    return tuple(_rows)
+@functools.cache
+def _file(name: str) -> ModuleType:
+    """Rows are imported when they are first wanted, so that a CPU's user never waits for a GPU's."""
+    with machine.lock:  # a child forked in the middle of an import would inherit its lock
+        return importlib.import_module(f".libraries.{name}" if name in LIBRARIES else f".{name}", __package__)
+
+
+def library(name: str) -> Library:
+    found: Library = _file(name).LIBRARY
+    return found
+
+
+def rows(kind: str) -> tuple[Row, ...]:
+    """The table as it stands, for one kind of target."""
+    built_in = (row for name in (*BY_KIND[kind], _GENERATED[kind]) for row in _file(name).ROWS)
+    return (*built_in, *(row for row in _registered if row.kind == kind))
 
 
 @dataclass(frozen=True)
@@ -35,8 +49,8 @@ class Registration:
     row: Row
 
     def remove(self) -> None:
-        if self.row in _rows:
-            _rows.remove(self.row)
+        if self.row in _registered:
+            _registered.remove(self.row)
             forget_programs()
 
     def __enter__(self) -> "Registration":
@@ -69,10 +83,10 @@ def register(
     row = Row(name, priority, rejects or (lambda *_: None), lambda *_: summary, InPython(function))
     if row.op not in _OPEN_OPS:
         raise ArgumentError(unknown("op", row.op, _OPEN_OPS))
-    if row.provider in _OUR_PROVIDERS:
+    if row.provider in (*GENERATORS, *LIBRARIES):
         raise ArgumentError(f"{name}: the provider {row.provider!r} is built in. Choose a name of your own")
-    if any(other.name == name for other in _rows):
+    if any(other.name == name for other in _registered):
         raise ArgumentError(f"{name} is already registered")
-    _rows.append(row)
+    _registered.append(row)
     forget_programs()
     return Registration(row)

@@ -48,7 +48,7 @@ def any_gpu(tmp_path_factory):
     gpu, folder = driver.GPU(), tmp_path_factory.mktemp("simulator")
     gpu.install(folder)
     for name in ("cublas", "cudnn"):
-        table.LIBRARIES[name].places = [getattr(libraries.Library(gpu), name)(folder)].copy
+        table.library(name).places = [getattr(libraries.Library(gpu), name)(folder)].copy
     return gpu
 
 

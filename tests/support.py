@@ -30,8 +30,8 @@ needs_mkl = pytest.mark.skipif(not HAS_MKL, reason="MKL is not installed")
 STAND_IN = os.environ.get("TEST_TARGET")  # such as `cuda`, which then takes the place of plain `llvm`
 PRODUCT_ROWS = {
     row.name: row
-    for row in table.rows()
-    if (row.op, row.kind) == ("batch_matmul", "cuda" if STAND_IN else "llvm") and "tensor" not in row.name
+    for row in table.rows("cuda" if STAND_IN else "llvm")
+    if row.op == "batch_matmul" and "tensor" not in row.name
 }
 # The row for constant weights needs another kind of graph, so `run` makes B a constant for it.
 PACKED = "batch_matmul.llvm.packed"

@@ -65,6 +65,15 @@ def layer_norm(x):
         ),
         (lambda x: (y := x @ W, y + 1), [("batch_matmul",), ("pointwise", "add")]),
         (lambda x: x @ W > 0, [("batch_matmul", "greater")]),
+        (
+            lambda x: sg.relu(x[..., :1] @ W[:1] + BIAS) - x,
+            [("pointwise", "multiply", "add", "add", "relu", "subtract")],
+        ),
+        (lambda x: sg.softmax(x, 1) > 0.1, [("softmax", "greater")]),
+        (
+            lambda x: sg.layer_norm(x.astype("float16")).astype("float16"),
+            [("layer_norm", "cast", "cast", "cast")],
+        ),
     ],
 )
 @pytest.mark.parametrize("names", [None, {3: "batch", 10: "length"}])

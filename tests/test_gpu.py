@@ -28,7 +28,7 @@ pytestmark = [
     pytest.mark.filterwarnings("ignore::stratagemm.UnusedLibraryWarning"),
 ]
 CUBLAS, SHORT = "cuda -libs=cublas", ("float16", "bfloat16", "float8_e4m3fn")
-ROWS = [row.name for row in table.rows() if (row.op, row.kind) == ("batch_matmul", "cuda")]
+ROWS = [row.name for row in table.rows("cuda") if row.op == "batch_matmul"]
 TENSOR = "batch_matmul.nvptx.tensor"
 
 

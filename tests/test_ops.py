@@ -1,14 +1,17 @@
 """Ops along an axis, layout ops and gathers, against NumPy."""
 
+import tracemalloc
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as nps
 from numpy.testing import assert_array_equal
-from support import assert_close, integers, normals, placed, steps, traced
+from support import TARGETS, assert_close, integers, normals, placed, steps, traced
 
 import stratagemm as sg
+from stratagemm.schedules import pointwise
 
 shapes = st.lists(st.sampled_from([1, 2, 3, 9, 33, 70]), min_size=1, max_size=3).map(tuple)
 
@@ -243,9 +246,82 @@ def test_long_reductions_go_in_parts_with_the_same_bits_on_any_threads(kind):
         )
 
 
+def test_a_sum_of_halves_over_several_axes_widens_them_as_it_goes():
+    x = integers((6, 7, 80), "float16")
+    assert steps(traced(lambda x: x.sum(), x)) == [("reduce", "cast"), ("pointwise", "cast")]
+    assert sg.sum(x) == x.sum(dtype="f4").astype("f2")
+
+
 def test_a_reduction_over_transposed_axes_makes_no_copy():
     x = integers((6, 7, 8), "float32")
     for order, axes in (((2, 0, 1), None), ((0, 2, 1), (1, 2)), ((1, 0, 2), (0, 1))):
         graph = traced(lambda x: x.transpose(order).sum(axes), x)
         assert steps(graph) == [("reduce",)]
         np.testing.assert_array_equal(sg.compile(graph)(x), x.transpose(order).sum(axes))
+
+
+@pytest.mark.parametrize("dtype", ["bool", "int8", "float16", "float32", "complex128"])
+def test_every_second_element_is_read_up_to_the_end_of_memory(dtype):
+    for length in (1, 2, 7, 16, 33, 150):
+        for at_end in (False, True):
+            x = placed(integers((3, 2 * length - 1), dtype), at_end)[:, ::2]
+            assert_array_equal(sg.where(x != 0 if dtype[0] != "c" else True, x, x), x)
+            assert_array_equal(sg.sum(x, 1), x.sum(1))
+
+
+@pytest.mark.parametrize("dtype", ["bool", "int8", "float16", "float32", "complex128"])
+@pytest.mark.cpu_only
+def test_results_that_go_past_the_caches(dtype, monkeypatch):
+    monkeypatch.setattr(pointwise, "UNCACHED_BYTES", 0)
+    x = integers((3, 5003), dtype)
+    module = sg.compile(traced(lambda x: x + x, x, names={5003: "n"}))
+    assert "!nontemporal" in module.source()
+    for offset in (0, 1, 8):  # the last leaves a complex array no element that starts a cache line
+        memory = np.zeros(x.nbytes + 4096, "u1")
+        out = np.ndarray(x.shape, dtype, memory, offset * x.dtype.alignment, (x.strides[0] + 16, x.itemsize))
+        assert_array_equal(module(x, out=out), x + x)
+
+
+@pytest.mark.cpu_only
+def test_a_formula_overwrites_its_operand_without_a_copy():
+    x, y = integers((500, 500), "float32"), integers((500, 500), "float32", 1)
+    expected = x + y + y
+    sg.add(x, y, out=x)
+    tracemalloc.start()
+    sg.add(x, y, out=x)
+    assert tracemalloc.get_traced_memory()[1] < x.nbytes / 10
+    tracemalloc.stop()
+    assert_array_equal(x, expected)
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x @ x + x,
+        lambda x: x @ x * 2 + x.T,
+        lambda x: x @ x - x[:1],
+        lambda x: x @ x - x[::-1],
+        lambda x: (x @ x).sum(0) + x,
+        lambda x: (x @ x).sum(0) + x[:, :1] @ x[:1],
+    ],
+)
+def test_an_output_that_is_the_input_holds_the_result(function, target):
+    x = integers((70, 70), "float32")
+    expected, module = function(x), sg.compile(traced(function, x), target)
+    assert_array_equal(module(x, out=x), expected)
+
+
+def test_an_output_that_starts_where_an_operand_does_but_differs():
+    for view in (lambda x: x.T, lambda x: x[:1], lambda x: x.reshape(-1).view("i2")[:4900].reshape(70, 70)):
+        x = integers((70, 70), "int32")
+        expected = view(x) + np.ones_like(x)
+        assert_array_equal(sg.add(view(x), np.ones_like(x), out=x), expected)
+    x = np.arange(5000.0)
+    assert_array_equal(sg.negative(x[:-1], out=x[1:]), -np.arange(4999.0))
+
+
+def test_a_sum_of_one_term_starts_from_zero():
+    a, b = np.array([[-1.0], [2]], "f4"), np.arange(40, dtype="f4")[None]
+    for right in (b, sg.pack(b), b.astype("int8")):
+        assert sg.matmul(a, right).tobytes() == (a * b + 0).tobytes()

@@ -60,6 +60,15 @@ def test_imports_go_one_way(layer):
                 assert node.module.partition(".")[0] in LAYERS[layer].split(), path
 
 
+def test_a_product_on_the_cpu_imports_nothing_slow_that_it_does_not_use():
+    code = "import sys, stratagemm as sg; sg.matmul([[1.0]], [[2.0]]); print(*sys.modules)"
+    loaded = run(sys.executable, "-c", code).split()
+    assert "stratagemm.strategy.generated" in loaded
+    assert not [
+        x for x in loaded if re.match(r"networkx|onnx|rich|typer|stratagemm.*(\.gpu$|cuda|tuning)", x)
+    ]
+
+
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_an_install_outside_the_checkout_adds_one_name_and_works(source, tmp_path):
     copy, site, pip = tmp_path / "copy", tmp_path / "site", [sys.executable, "-m", "pip", "--quiet"]

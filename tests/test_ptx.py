@@ -114,7 +114,7 @@ class TestPtxas:
 def test_those_graphs_reach_every_generated_row():
     graphs = OTHERS, product_graph("float32"), product_graph("float16")
     chosen = {node.chosen for graph in graphs for node in sg.explain(graph, "cuda").nodes}
-    rows = {row.name for row in table.rows() if row.provider == "nvptx"}
+    rows = {row.name for row in table.rows("cuda") if row.provider == "nvptx"}
     assert rows - chosen == {"pointwise.nvptx", "bounds.nvptx"} - chosen
 
 

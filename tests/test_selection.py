@@ -38,7 +38,7 @@ def verdicts(explanation):
 
 
 def test_every_library_that_a_target_can_name_has_rows_and_every_operator_is_covered():
-    assert {row.provider for row in table.rows() if not row.generated} == {
+    assert {row.provider for row in (*table.rows("llvm"), *table.rows("cuda")) if not row.generated} == {
         *LIBRARIES["llvm"],
         *LIBRARIES["cuda"],
     }
@@ -63,7 +63,7 @@ def test_every_operator_reaches_every_named_library(operator, row):
 
 def test_no_generated_kernel_outranks_a_library():
     for library in LIBRARY_ROWS:
-        assert all(row.priority < library.priority for row in table.rows() if row.provider == "llvm")
+        assert all(row.priority < library.priority for row in table.rows("llvm") if row.provider == "llvm")
 
 
 @pytest.mark.parametrize(("first", "second"), [("mkl", "cblas"), ("cblas", "mkl")])

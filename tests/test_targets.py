@@ -113,6 +113,13 @@ def test_each_instruction_set_gets_full_width_inner_loops_with_no_spills(options
     assert not re.search(SPILL, hottest)
 
 
+def test_zen_4_takes_a_short_last_vector_in_one_turn():
+    a, b = np.ones((2, 64, 64), "f4"), np.ones((2, 64, 40), "f4")
+    hottest = hottest_loop(sg.compile(product_graph(a, b), "llvm -mcpu=znver4").source("asm"), "vfmadd")
+    assert len(re.findall("vfmadd.*zmm", hottest)) == 2 * len(re.findall("vfmadd.*ymm", hottest)) > 0
+    assert not re.search(SPILL, hottest)
+
+
 def test_llvm_knows_every_cpu_that_we_accept(capfd):
     a = np.ones((2, 2), "f4")
     for architecture, models in cpus.MODELS.items():

@@ -16,8 +16,7 @@ from ...graph import blas
 from ...graph.value import Value
 from ...lowering import overlaps
 from ...runtime.lists import Reading
-from ...schedules.groups.body import MOST_SOLVED
-from ...schedules.problem import Structure
+from ...schedules.problem import MOST_SOLVED, Structure
 from ...strategy.explanation import Explanation
 from ..dispatch import DEFAULT_TARGET, Asking, gpu_target, parsed
 from ..grouped.problems import Problems

@@ -88,7 +88,7 @@ def _size_sets(planner: Planner, wanted: Any) -> list[dict[str, int]]:
 
 def _machine(target: Target) -> str:
     gpu = device_linker.find(target, 0).name if target.cpu.is_gpu else None
-    libraries = [table.LIBRARIES[name].open().title for name in target.libs]
+    libraries = [table.library(name).open().title for name in target.libs]
     return repr((target.cpu, gpu, target.opt_level, linker.thread_count(target), libraries))
 
 

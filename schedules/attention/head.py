@@ -11,7 +11,7 @@ from ...codegen.kernel import Frame, Kernel, Launch
 from ...codegen.values import Index, Value, ceil_div, choose, minimum
 from ...codegen.vectors import Vectors
 from ...core.cpus import CPU
-from ..lines import finite_or_zero, scaled, softmax_scale
+from ..lines.normalising import finite_or_zero, scaled, softmax_scale
 from ..matrix import Matrix, load_row
 from ..numbers import Layout, assemble, late, separate
 from ..problem import Attention, count

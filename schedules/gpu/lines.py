@@ -1,6 +1,6 @@
 """Ops along an axis. A thread, a warp or a block takes each line, and makes the same passes as a CPU does."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from ...codegen import ptx
@@ -9,7 +9,8 @@ from ...codegen.grid import Grid
 from ...codegen.ptx import CHUNK, WARP
 from ...codegen.values import Index, Value
 from ...codegen.vectors import Vectors
-from ..lines import Line, Pass
+from ..lines.kernel import emit_line
+from ..lines.line import Combine, Line, Pass
 from ..matrix import Matrix
 from ..numbers import Layout, late, separate
 from ..pointwise import Fused
@@ -54,27 +55,25 @@ class Passes(Template[Schedule]):
         return f"a { {1: 'thread', WARP: 'warp'}.get(self.schedule.team, 'block') } for each line"
 
     def body(self, f: Function, s: Schedule, addresses: list[Value]) -> None:
-        inputs, vectors = len(s.before.layouts), Vectors(f.cpu, s.target.dtype, 1)
+        inputs, vectors = len(s.before.layouts), Vectors(f.cpu, s.before.formula.dtype, 1)
         for index in tasks(f, s.lines, s.team):
             *sources, target = item(s.axes, addresses, index)
             before, after = s.before.bind(sources[:inputs]), s.after.bind(sources[inputs:])
             line = SharedLine(f, s.op, vectors, before, after, Matrix(target, *s.target), 1)
             line.team = s.team
-            line.emit()
+            emit_line(line)
 
 
 class SharedLine(Line):
     """Each thread comes back to the same elements in every pass, so only totals cross threads."""
 
     team: int
+    sums_in_blocks = False
 
-    def _walk(self) -> Iterator[tuple[Index, Index, Index]]:
-        return ((0, at, 1) for at in self.f.range(ptx.thread(self.f) % self.team, self.s.length, self.team))
+    def walk(self) -> Iterator[tuple[Index, Index, Index]]:
+        return ((0, at, 1) for at in self.f.range(ptx.thread(self.f) % self.team, self.op.length, self.team))
 
-    def _in_own_dtype(self) -> bool:
-        return False
-
-    def _joined(self, vectors: Vectors, total: Value, combine: Callable[[Value, Value], Value]) -> Value:
+    def joined(self, vectors: Vectors, total: Value, combine: Combine) -> Value:
         total = ptx.warp_total(total, combine) if self.team > 1 else total
         if self.team <= WARP:
             return total

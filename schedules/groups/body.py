@@ -30,7 +30,6 @@ from .epilogue import matrix_of
 CHUNK_ROWS, CHUNK_ROW_BYTES = 480, 2048
 SUMS_BYTES = CHUNK_ROWS * padded_row(CHUNK_ROW_BYTES)
 A_BYTES = 2**21
-MOST_SOLVED = 2048  # rows, for which a solve fits in the same scratch
 TINY = 32  # a power of two; no such product is ever cut
 
 

@@ -13,20 +13,14 @@ from ...codegen.builder import Function
 from ...codegen.kernel import Frame, Kernel, Launch
 from ...codegen.roster import Entry, Field, Roster
 from ...codegen.values import I64, VOID, Index, Type, Value, ceil_div, choose, equal, maximum, minimum, select
-from ...codegen.vectors import Vectors
 from ...core.cpus import CPU
-from ...core.dtypes import DType, parts
 from ..problem import Group
-from ..shapes import PORTS, general_width
+from ..shapes import general_width
 from .body import scratch_bytes
 
 TASKS = 5  # for each thread
 LEAST_CUT_WORK = 200_000
 BAND_ROWS = 12  # a multiple of every tile's height
-
-
-def cycles(work: float, sums: DType, cpu: CPU) -> float:
-    return work * parts(sums) / (Vectors.widest(cpu, sums).width * PORTS)
 
 
 def launch(group: Group, cpu: CPU, threads: int) -> Launch:
