@@ -265,7 +265,7 @@ def sine(x: Value, cosine: bool = False) -> Value:
 def _mended(usual: Value, wrong: Value, right: Callable[[], Value]) -> Value:
     """`right` is computed only if some lane needs it."""
     result = usual.function.variable(usual)
-    for _ in usual.function.when(wrong.cast("bitcast", Type(f"i{wrong.type.lanes}")).compare("ne", 0)):
+    for _ in usual.function.when(wrong.any()):
         result.set(choose(wrong, right(), usual))
     return result.get()
 

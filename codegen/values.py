@@ -130,6 +130,10 @@ class Value:
     def cast(self, instruction: str, to: Type) -> "Value":
         return self if to == self.type else self.function.emit(to, f"{instruction} {self} to {to}")
 
+    def any(self) -> "Value":
+        """Whether some lane of a mask is set."""
+        return self.cast("bitcast", Type(f"i{self.type.lanes}")).compare("ne", 0)
+
     def load(self, type: Type = I64, align: int = 0) -> "Value":
         return self.function.emit(type, f"load {type}, {self}, align {align or self._alignment(type)}")
 

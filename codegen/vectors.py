@@ -111,7 +111,9 @@ class Vectors(NamedTuple):
         f = address.function
         type = lane_type(stored).vector(self.width * parts(stored))
         lanes = count * parts(stored)
-        if isinstance(lanes, int) and not (self._masks_loads(type) and lanes != power_of_two(lanes)):
+        if isinstance(lanes, int) and (
+            lanes in (type.lanes, power_of_two(lanes)) or not self._masks_loads(type)
+        ):
             raw = resize(address.load(type.vector(lanes)), type.lanes)
         elif not (self._masks_loads(type) or self.cpu.is_gpu or "avx512bw" in self.cpu.features):
             raw = _load_by_halves(address, type, lanes)
@@ -124,7 +126,7 @@ class Vectors(NamedTuple):
         """Stores the first `count` elements and writes nothing past them."""
         vector = self._as_stored(vector)
         f, type, lanes = address.function, vector.type, count * self.parts
-        plain = isinstance(lanes, int) and lanes == power_of_two(lanes)
+        plain = isinstance(lanes, int) and lanes in (type.lanes, power_of_two(lanes))
         if not plain and "avx512vl" in self.cpu.features and type.bits >= 32:
             mask = _first_lanes(f, type, lanes)
             f.call(VOID, f"llvm.masked.store.{type.mangled}.p0", vector, address, mask)
@@ -177,13 +179,18 @@ class Vectors(NamedTuple):
         """A mask of the first `count` elements. The count may be negative, or past the width."""
         return _first_lanes(f, self.type, count * self.parts)
 
-    def fold(self, vector: Value, combine: Callable[[Value, Value], Value]) -> Value:
-        """All the elements combined as a tree, in every element."""
-        half = self.width
-        while half := half // 2:
-            low, high = (self.pick(vector, range(start, start + half)) for start in (0, half))
-            vector = combine(low, high)
-        return self.pick(vector, [0] * self.width)
+    def fold(self, vector: Value, combine: Callable[[Value, Value], Value], period: int = 1) -> Value:
+        """In each element, the tree of all those that are a multiple of `period` from it.
+
+        Any elements past the last whole period are left out.
+        """
+        count = self.width // period
+        while count > 1:
+            half, count = count // 2 * period, ceil_div(count, 2)
+            low, high = (self.pick(vector, range(start, start + half)) for start in (0, count * period))
+            pairs, lanes = resize(combine(low, high), vector.type.lanes), vector.type.lanes // self.parts
+            vector = self.pick(pairs, [i + lanes * (i >= half) for i in range(count * period)], vector)
+        return self.pick(vector, [element % period for element in range(self.width)])
 
     def broadcast(self, address: Value, part: int, stored: DType) -> Value:
         """One part of the element at an address, in every lane."""

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ..codegen.formulas import Formula
+from ..codegen.formulas import Formula, Step
 from ..core.cpus import CPU
 from ..core.dtypes import INT4, DType
 from ..core.sizes import show
@@ -34,6 +34,7 @@ from .routines import RoutineJobs
 from .tensors import UNIT, Dimension, Tensor, holding, in_arena
 
 _LEAST_REREAD = 4096  # elements of a result
+_MOST_STACKED = 4
 
 
 @dataclass(frozen=True)
@@ -244,10 +245,23 @@ class JobList:
 
     def _concat(self, name: str, region: Region, node: Value, result: Tensor) -> None:
         starts, axis = [0] * node.ndim, node.attributes["axis"]
-        for value in node.operands:
-            piece = self._tensors[value]
+        pieces = [self._tensors[value] for value in node.operands]
+        single = all(x.dimensions[axis].trivial for x in pieces) and 1 < len(pieces) <= _MOST_STACKED
+        if single and result.strides[axis] == result.dtype.itemsize:  # copies would store element by element
+            positions = np.arange(len(pieces)).reshape(-1, *[1] * (node.ndim - 1 - axis))
+            masks = [holding(positions == index, [True] * positions.ndim) for index in range(1, len(pieces))]
+            self.pointwise(name, _choice(node.dtype, len(pieces)), [*pieces, *masks], result, node)
+            return
+        for piece, value in zip(pieces, node.operands, strict=True):
             self.copy(name, piece, result.sliced(starts, [1] * node.ndim, piece.dimensions), value)
             starts[axis] += piece.shape[axis]
+
+
+def _choice(dtype: DType, count: int) -> Formula:
+    """Among so many inputs, by a mask for each but the first."""
+    inputs = (*[dtype] * count, *[np.dtype(bool)] * (count - 1))
+    earlier = (0, *range(len(inputs), len(inputs) + count - 2))
+    return Formula(inputs, tuple(Step("where", (count + i, i + 1, x), dtype) for i, x in enumerate(earlier)))
 
 
 def segments_of(tensors: Sequence[Tensor]) -> Segments:

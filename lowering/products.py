@@ -1,6 +1,5 @@
 """The jobs for a product: one with its epilogue, a library's call and then that, or a long sum in parts."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Literal
@@ -21,7 +20,7 @@ if TYPE_CHECKING:
     from .jobs import JobList
 
 # Threads cannot share a small result without each reading a whole operand, so they share its sum.
-PARTS, _LEAST_PART, _SMALL_RESULT, _LEAST_WORK = 8, 1024, 64 * 64, 2**17
+PARTS, _LEAST_PART, _SMALL_RESULT, _LEAST_BYTES = 8, 1024, 64 * 64, 2**19
 
 
 class ProductJobs:
@@ -44,7 +43,7 @@ class ProductJobs:
                 self.name, formula, [a, b, holding(np.zeros((), dtype)), *extras], c, self.node
             )
             return
-        if bare and self._is_long(bare, c):
+        if bare and self._is_long(bare):
             self._in_parts(sums)
         elif epilogue and k and (not bare or bare.winner.generated):
             self._append(self.name, [a, b, c, *extras], epilogue)
@@ -57,9 +56,9 @@ class ProductJobs:
             self.jobs.pointwise(f"{self.name}.epilogue", formula, [first, *extras], c, self.region.root)
 
     def _contest(self, tensors: Sequence[Tensor], epilogue: Formula | None = None) -> Contest:
-        known = replace(
-            product_of(tensors, epilogue), weights=self.weights, scaling=self.scaling, short=self.short
-        )
+        known = product_of(tensors, epilogue)
+        if tensors[1] is self.b:  # and not a part of it
+            known = replace(known, weights=self.weights, scaling=self.scaling, short=self.short)
         return self.jobs.choose(self.name, self.node.op, known, self.region)
 
     def _append(self, name: str, tensors: Sequence[Tensor], epilogue: Formula | None = None) -> None:
@@ -70,12 +69,14 @@ class ProductJobs:
         """Whether it may be computed as other jobs."""
         return bare.winner.generated and not bare.forced and self.node.op == "batch_matmul"
 
-    def _is_long(self, bare: Contest, c: Tensor) -> bool:
+    def _is_long(self, bare: Contest) -> bool:
         """It depends on the shapes alone, as the order of a sum must."""
-        (*batch, m, n), k = c.shape, self.a.shape[-1]
-        free = self._is_free(bare) and self.weights == "no"
-        small = math.prod(batch) in (1, 3) and 0 < m * n <= _SMALL_RESULT
-        return free and small and k >= max(PARTS * _LEAST_PART, 16 * max(m, n)) and k * (m + n) >= _LEAST_WORK
+        product = bare.problem.arranged()
+        m, n, k = product.m, product.n, product.k
+        free = self._is_free(bare) and not bare.winner.name.endswith(".packed")
+        small = product.batch in (1, 3) and 0 < m * n <= _SMALL_RESULT
+        long = k >= max(PARTS * _LEAST_PART, 16 * max(m, n))
+        return free and small and long and k * (m + n) * product.dtype.itemsize >= _LEAST_BYTES
 
     def _in_parts(self, sums: Tensor) -> None:
         k, rank, dtype = self.a.shape[-1], sums.rank, sums.dtype

@@ -311,6 +311,7 @@ class Nest:
         product, b, size = self.product, self.product.b, _b_bytes(self.product)
         if self.streaming:
             short = self.group * self.strip_width * self.vectors.parts < SHORT_ROW_BYTES
+            short &= self.cpu.vector_bytes < CACHE_LINE  # or it would double the loads
             return Prefetching(0, False, late(short * self.kc * b.row_stride, self.whole))
         dense = max(abs(b.row_stride) * product.k, abs(b.column_stride) * product.n) == size
         fetches = (

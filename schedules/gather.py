@@ -1,26 +1,28 @@
 """Gathers, and the check of their indices that runs first."""
 
+import functools
+import operator
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import partial
 from typing import NamedTuple
 
 from ..codegen.builder import Function
 from ..codegen.formulas import Formula
 from ..codegen.kernel import Frame, Kernel, Launch
-from ..codegen.values import I64, Index, Value, choose, maximum, minimum
-from ..codegen.vectors import Vectors
+from ..codegen.values import I64, WORD, Index, Value, choose, equal
+from ..codegen.vectors import Vectors, splat
 from ..core.cpus import CPU
 from ..core.dtypes import INT64, DType
 from ..core.errors import OutOfRangeError
 from . import pointwise
-from .matrix import Matrix
+from .matrix import Matrix, load_row, spans
 from .numbers import Layout, assemble, late, separate
 from .pointwise import Cut, Expression
 from .problem import Gather, count
 from .worklist import Worklist, batch_arguments
 
 _FEW_COLUMNS = 4  # each such count has its own kernel, as a loop over them would cost more than the copy
+_MANY_ROWS, _UNROLL = 256, 8
 
 
 class Schedule(NamedTuple):
@@ -32,7 +34,7 @@ class Schedule(NamedTuple):
 def launch(problem: Gather, cpu: CPU, threads: int) -> Launch:
     cut = Cut.of(problem.rows, problem.columns, min(problem.columns, pointwise.TASK_ELEMENTS))
     items, checks = count(problem.axes), len(problem.operands) == 1
-    if problem.columns <= _FEW_COLUMNS and items * problem.rows >= pointwise.TASK_ELEMENTS:
+    if problem.columns <= _FEW_COLUMNS and items * problem.rows >= _MANY_ROWS:
         cut = cut._replace(
             columns=problem.columns, width=problem.columns, blocks=cut.blocks._replace(columns=1)
         )
@@ -42,11 +44,12 @@ def launch(problem: Gather, cpu: CPU, threads: int) -> Launch:
     cycles = (
         items
         * problem.rows
-        * (30 + problem.columns / (1 if layouts[-1 if checks else 1].column_stride else 2))
+        * (4 + problem.columns / (1 if layouts[-1 if checks else 1].column_stride else 2))
     )
     kernel, arguments = (Bounds if checks else Gathering)(schedule), arguments + batch_arguments(problem.axes)
-    failure = partial(out_of_range, problem) if checks else None
-    return Launch(kernel, tuple(range(len(layouts))), arguments, items * cut.tasks, cycles, failure=failure)
+    failure = functools.partial(out_of_range, problem) if checks else None
+    order, scratch = tuple(range(len(layouts))), (not checks) * pointwise.TASK_ELEMENTS * WORD
+    return Launch(kernel, order, arguments, items * cut.tasks, cycles, scratch, failure=failure)
 
 
 def out_of_range(problem: Gather, node: str, status: int) -> Exception:
@@ -69,13 +72,19 @@ class Bounds(Kernel):
 
     def emit(self, f: Function, frame: Frame) -> None:
         s, arguments = assemble(self.schedule, frame.arguments)
-        ((size, _),), (layout,) = s.indexed, s.layouts
+        ((size, _),), (layout,), vectors = s.indexed, s.layouts, Vectors.widest(f.cpu, INT64)
         for (address,), down, across in Worklist(f, frame, arguments, 1).tasks(s.cut.blocks):
             top, left, rows, columns = s.cut.block(down, across)
             for row in f.range(top, top + rows):
-                for column in f.range(left, left + columns):
-                    for status in faults(Matrix(address, *layout).element(row, column), layout.dtype, size):
-                        f.finish(status)
+                indices = Matrix(address, *layout).at(row, left)
+                for start, filled in spans(f, columns, vectors.width):
+                    some = load_row(vectors, indices.at(0, start), filled)
+                    for _ in f.when(
+                        _is_outside(some, layout.dtype, splat(f.value(size), vectors.width)).any()
+                    ):
+                        for column in f.range(start, start + filled):
+                            for status in faults(indices.element(0, column), layout.dtype, size):
+                                f.finish(status)
 
 
 @dataclass(frozen=True)
@@ -93,17 +102,41 @@ class Gathering(Kernel):
         s, arguments = assemble(self.schedule, frame.arguments)
         for addresses, down, across in Worklist(f, frame, arguments, len(s.layouts)).tasks(s.cut.blocks):
             top, left, rows, columns = s.cut.block(down, across)
-            matrices = [
-                Matrix(address, *layout) for address, layout in zip(addresses, s.layouts, strict=True)
-            ]
-            for row in f.range(top, top + rows):
-                for column in [left] if self._by_rows else f.range(left, left + columns):
-                    data, *indices, target = (matrix.at(row, column) for matrix in matrices)
-                    for matrix, (size, stride) in zip(indices, s.indexed, strict=True):
-                        index = clipped(read_index(matrix.address, matrix.dtype), size)
-                        data = data._replace(address=data.address + index * stride)
-                    copy = Expression(Formula((data.dtype,)), (data,))
-                    pointwise.apply(f, copy, target, 1, columns if self._by_rows else 1)
+            data, *indices, target = (
+                Matrix(address, *layout).at(top, left)
+                for address, layout in zip(addresses, s.layouts, strict=True)
+            )
+
+            def copy(row: Index, column: Index, offset: Index, length: Index) -> None:
+                source = data.at(row, column)
+                source = source._replace(address=source.address + frame.scratch.word(offset))
+                pointwise.apply(
+                    f, Expression(Formula((data.dtype,)), (source,)), target.at(row, column), 1, length
+                )
+
+            if self._by_rows:
+                _write_offsets(f, s, [x.T for x in indices], rows, frame.scratch)
+                for row in f.range(rows):
+                    copy(row, 0, row, columns)
+                continue
+            differ = functools.reduce(operator.or_, (x.row_stride for x in indices))
+            for row in f.range(rows):
+                for _ in f.when(equal(row, 0) | f.value(differ).compare("ne", 0)):
+                    _write_offsets(f, s, [x.at(row, 0) for x in indices], columns, frame.scratch)
+                for start, filled in spans(f, columns, _UNROLL):
+                    for column in range(filled) if isinstance(filled, int) else f.range(filled):
+                        copy(row, start + column, start + column, 1)
+
+
+def _write_offsets(f: Function, s: Schedule, indices: list[Matrix], length: Index, offsets: Value) -> None:
+    """Where in the data the first row of the indices leads."""
+    vectors = Vectors.widest(f.cpu, INT64)
+    for start, filled in spans(f, length, vectors.width):
+        total = f.value(0, vectors.type)
+        for matrix, numbers in zip(indices, s.indexed, strict=True):
+            size, stride = (splat(f.value(number), vectors.width) for number in numbers)
+            total += clipped(load_row(vectors, matrix.at(0, start), filled), size) * stride
+        (offsets + start * WORD).store(total)
 
 
 def read_index(address: Value, dtype: DType) -> Value:
@@ -113,10 +146,15 @@ def read_index(address: Value, dtype: DType) -> Value:
 def faults(address: Value, dtype: DType, size: Index) -> Iterator[Value]:
     """The status, in code that runs if the index is out of range."""
     f, index = address.function, read_index(address, dtype)
-    for _ in f.when((index >= size) | (index < (0 if dtype.kind == "u" else 0 - size))):
+    for _ in f.when(_is_outside(index, dtype, f.value(size))):
         yield choose(index.compare("eq", 0), f.value(1), index)
 
 
-def clipped(index: Value, size: Index) -> Index:
+def _is_outside(index: Value, dtype: DType, size: Value) -> Value:
+    return (index >= size) | (index < (0 if dtype.kind == "u" else -size))
+
+
+def clipped(index: Value, size: Index) -> Value:
     """Although it was checked, another thread may have changed it since."""
-    return maximum(minimum(choose(index < 0, index + size, index), size - 1), 0)
+    index = choose(index < 0, index + size, index)
+    return choose(index.compare("ult", size), index, 0)

@@ -25,7 +25,7 @@ UNROLLED_ROWS = 32
 LONG_ROW_BYTES = 2048
 TASKS_PER_THREAD = 4
 GATHERED = 8  # elements in a vector
-UNCACHED_BYTES = 48 * 2**20  # of arrays, which push a job's own results out of the last cache
+UNCACHED_BYTES = 34 * 2**20  # of arrays, which push a job's own results out of the last cache
 
 
 class Expression(NamedTuple):
@@ -83,7 +83,7 @@ def apply(
     """Rows that may be `long` take more code, for a loop that is unrolled and stores whole cache lines."""
     wide = _vectors_for(f.cpu, expression, target, columns, long)
     narrow = wide.narrowed(f.cpu.vector_bytes // expression.formula.itemsize)
-    long = long and target.by_rows is True and expression.formula.cycles < 8
+    long = long and target.by_rows is True
     for row in f.range(rows):
         line, results = expression.at(row, 0), target.at(row, 0)
         # LLVM cannot know that the stores leave these alone.
@@ -112,7 +112,11 @@ def apply(
             for column, filled in spans(f, columns, wide.width):
                 put(wide, column, filled)
             continue
-        size, step, head = target.dtype.itemsize, wide.width * (1 + long), f.value(0)
+        size, step, head = (
+            target.dtype.itemsize,
+            wide.width * (1 + (long and expression.formula.cycles < 8)),
+            f.value(0),
+        )
         if long:
             misaligned = (0 - results.address.cast("ptrtoint", I64)) & CACHE_LINE - 1
             head = choose(columns * size >= LONG_ROW_BYTES, misaligned // size, 0)

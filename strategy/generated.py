@@ -8,7 +8,7 @@ from ..core.cpus import CPU
 from ..core.target import Target
 from ..graph import blas
 from ..graph.lines import OPS as LINE_OPS
-from ..schedules import blocking, chain, gather, lanes, pointwise, rows, small, solve
+from ..schedules import blocking, chain, flat, gather, lanes, rows, small, solve
 from ..schedules.attention import single, strips
 from ..schedules.groups import drawing, filling
 from ..schedules.lines import kernel as lines
@@ -46,7 +46,7 @@ _PRODUCTS = (
 
 def _routine_row(op: str) -> Row:
     """A BLAS routine comes to a product, a solve or a formula, which runs as it would by itself."""
-    solving, mapping = _row(op, GENERAL, solve.launch), _row(op, GENERAL, pointwise.launch)
+    solving, mapping = _row(op, GENERAL, solve.launch), _row(op, GENERAL, flat.launch)
 
     def inner(routine: Routine, target: Target) -> Row:
         if isinstance(routine.work, Product):
@@ -74,7 +74,7 @@ ROWS = (
     _row("roster.llvm", GENERAL, filling.launch),
     _row("attention.llvm.single", SPECIALISED, single.launch, single.rejects),
     _row("attention.llvm.strips", GENERAL, strips.launch),
-    *(_row(f"{op}.llvm", GENERAL, pointwise.launch) for op in ("pointwise", "copy")),
+    *(_row(f"{op}.llvm", GENERAL, flat.launch) for op in ("pointwise", "copy")),
     *(_row(f"{op}.llvm", GENERAL, lines.launch) for op in sorted(LINE_OPS)),
     *(_row(f"{op}.llvm", GENERAL, gather.launch) for op in ("gather", "bounds")),
     _row("chain.llvm", GENERAL, chain.launch),

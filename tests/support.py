@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 
 import stratagemm as sg
-from stratagemm.core import dlpack
+from stratagemm.core import cpus, dlpack
 from stratagemm.core.target import LIBRARIES
 from stratagemm.runtime.cuda import arrays as device_arrays
 from stratagemm.runtime.cuda import device, driver
@@ -47,6 +47,16 @@ TARGETS = [
     *(
         pytest.param(f"llvm -libs={name}", marks=[needs_mkl] * (name == "mkl"))
         for name in (() if STAND_IN else sorted(LIBRARIES["llvm"]))
+    ),
+]
+# This one, and those that it can stand in for. They differ in vectors' width, and in their masks.
+CPUS = [
+    "llvm",
+    *(
+        f"llvm -mcpu={name}"
+        for name in ("haswell", "x86-64") * (cpus.host().architecture == "x86_64")
+        if not (cpu := sg.Target.parse(f"llvm -mcpu={name}").cpu).missing_here()
+        and cpu.vector_bytes < cpus.host().vector_bytes
     ),
 ]
 

@@ -1,6 +1,7 @@
 """Ops along an axis, layout ops and gathers, against NumPy."""
 
 import tracemalloc
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -8,9 +9,22 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as nps
 from numpy.testing import assert_array_equal
-from support import TARGETS, assert_close, integers, normals, placed, steps, traced
+from support import (
+    CPUS,
+    LAYOUTS,
+    TARGETS,
+    assert_close,
+    guarded,
+    integers,
+    laid_out,
+    normals,
+    placed,
+    steps,
+    traced,
+)
 
 import stratagemm as sg
+from stratagemm.lowering import heat
 from stratagemm.schedules import pointwise
 
 shapes = st.lists(st.sampled_from([1, 2, 3, 9, 33, 70]), min_size=1, max_size=3).map(tuple)
@@ -325,3 +339,70 @@ def test_a_sum_of_one_term_starts_from_zero():
     a, b = np.array([[-1.0], [2]], "f4"), np.arange(40, dtype="f4")[None]
     for right in (b, sg.pack(b), b.astype("int8")):
         assert sg.matmul(a, right).tobytes() == (a * b + 0).tobytes()
+
+
+@pytest.mark.parametrize("target", CPUS)
+@settings(max_examples=30)
+@given(
+    sides=st.tuples(st.sampled_from([1, 1, 2, 3]), st.integers(1, 13)),
+    dtype=st.sampled_from(["bool", "int8", "float16", "float32", "int64", "complex64", "complex128"]),
+    layout=st.sampled_from(list(LAYOUTS)),
+    kept=st.tuples(*[st.booleans()] * 3),
+    at_end=st.booleans(),
+)
+def test_formulas_on_many_tiny_items(target, sides, dtype, layout, kept, at_end):
+    shape = (531, *sides)
+    _, x = laid_out(shape, dtype, layout, at_end)
+    x[...] = integers(shape, dtype)
+    y = placed(integers(tuple(size if keep else 1 for size, keep in zip(shape, kept, strict=True)), dtype, 1))
+    with mock.patch.object(heat, "COMPILE", 0):
+        assert_array_equal(sg.add(x, y, out=guarded(shape, dtype, at_end), target=target), x + y)
+
+
+@pytest.mark.cpu_only
+def test_short_rows_share_vectors_if_their_strides_are_whole_elements():
+    x, y = integers((999, 3), "complex64"), integers((999, 1), "complex64")
+    assert "items of 1x3 at a time" in str(sg.explain(traced(sg.add, x, y)))
+    odd = np.zeros(999, [("y", "c8", 1), ("gap", "f4")])["y"]
+    odd[...] = y
+    with mock.patch.object(heat, "COMPILE", 0):
+        assert_array_equal(sg.add(x, odd), x + y)
+
+
+@pytest.mark.parametrize("target", CPUS)
+@pytest.mark.parametrize("lines", [2, 3, 7, 15])
+def test_a_few_interleaved_lines(lines, target):
+    for dtype, length in (("float32", 2500), ("float64", 33), ("complex64", 301), ("int8", 64)):
+        x = placed(integers((70, length, lines), dtype))
+        assert_array_equal(sg.sum(x, 1, target=target), x.sum(1))
+        if dtype == "float32":
+            x[0, 5, 1], x[1, -1, 0] = np.nan, -np.inf
+            assert_array_equal(sg.max(x - 9, 1, target=target), (x - 9).max(1))
+            assert_close(sg.mean(x[2:], 1, target=target), x[2:].mean(1))
+        if dtype[0] == "f":
+            weights = np.exp(x.astype(float))
+            assert_close(
+                sg.softmax(x, 1, target=target), (weights / weights.sum(1, keepdims=True)).astype(dtype)
+            )
+
+
+@pytest.mark.parametrize("count", [2, 3, 4, 5])
+def test_stacking_single_columns(count):
+    for dtype, tail in (("float16", ()), ("complex64", (1,)), ("bool", ())):
+        pieces = [integers((300, 1, *tail), dtype, seed) for seed in range(count)]
+        assert_array_equal(sg.concat(pieces, 1), np.concatenate(pieces, 1))
+
+
+@pytest.mark.parametrize("dtype", ["int8", "uint16", "int64"])
+def test_gathers_of_single_elements(dtype):
+    for rows, length, picks in ((3000, 4, 3), (5, 100, 9001), (700, 90, 37)):
+        x = integers((rows, length), "float32")
+        ids = placed(
+            np.random.default_rng(0).integers(-length * (dtype[0] == "i"), length, (rows, picks), dtype)
+        )
+        assert_array_equal(sg.take_along_axis(x, ids, 1), np.take_along_axis(x, ids, 1))
+        assert_array_equal(sg.take(x, ids[0], 1), np.take(x, ids[0], 1))
+        assert_array_equal(sg.take(x.T.copy(), ids[:, 0], 0), np.take(x.T, ids[:, 0], 0))
+        ids[-1, -1] = length
+        with pytest.raises(sg.OutOfRangeError, match=str(length)):
+            sg.take_along_axis(x, ids, 1)

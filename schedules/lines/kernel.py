@@ -1,13 +1,13 @@
 """Shares the lines out, and chooses the vectors for each."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from ...codegen.builder import Function
 from ...codegen.kernel import Frame, Kernel, Launch
 from ...codegen.values import Index, Value, ceil_div, maximum
-from ...codegen.vectors import Vectors
+from ...codegen.vectors import Vectors, power_of_two
 from ...core.cpus import CPU
 from .. import pointwise
 from ..matrix import Matrix, spans
@@ -22,6 +22,7 @@ from .reducing import COMBINERS, Band, accumulate, total_dtype
 REGISTERS = 4  # in each vector, so that a sum does not wait on itself
 _FEW_LINES = 8  # side by side. Each such count has its own kernel, which needs no masks
 _LEAST_LINES, _MOST_LINES = 256, 2048  # side by side in a task
+_LEAST_INTERLEAVED = 64  # elements
 
 
 class Schedule(NamedTuple):
@@ -32,7 +33,21 @@ class Schedule(NamedTuple):
     target: Layout
 
 
-def launch(problem: Lines, cpu: CPU, threads: int) -> Launch:
+def _interleaved(problem: Lines) -> Lines | None:
+    """A few lines whose elements take turns in memory, as one line."""
+    lines, walked = problem.lines, problem.operands[: -1 if problem.kind in COMBINERS else None]
+    dense = all(
+        x.column_stride in (0, x.dtype.itemsize) and x.row_stride == lines * x.column_stride for x in walked
+    )
+    elements = problem.length * lines
+    worthwhile = elements >= _LEAST_INTERLEAVED and count(problem.axes) * elements >= pointwise.TASK_ELEMENTS
+    if problem.along or problem.kind == "cumsum" or not (1 < lines < 2 * _FEW_LINES and dense and worthwhile):
+        return None
+    return replace(problem, along=True, length=elements, lines=1, terms=problem.terms or problem.length)
+
+
+def launch(given: Lines, cpu: CPU, threads: int) -> Launch:
+    problem = _interleaved(given) or given
     inputs, length = len(problem.before.inputs), problem.length
     # Across lines, a task takes whole cache lines of each row.
     items, order = count(problem.axes), tuple(range(len(problem.operands)))
@@ -42,7 +57,9 @@ def launch(problem: Lines, cpu: CPU, threads: int) -> Launch:
     cut = Cut.of(1, problem.lines, problem.lines if few else width, elements=1, fixed=few)
     schedule, arguments = separate(
         Schedule(
-            op=Pass.of(problem, problem.along, problem.length_fixed),
+            op=Pass.of(problem, problem.along, problem.length_fixed)._replace(
+                period=1 if problem is given else given.lines
+            ),
             lines=cut,
             before=Fused.of(problem.before, problem.operands[:inputs]),
             after=Fused.of(problem.after, problem.operands[inputs:-1]),
@@ -104,7 +121,11 @@ def _lines(
     f: Function, op: Pass, wide: Vectors, narrow: Vectors, count: Index
 ) -> Iterator[tuple[Vectors, Index, Index]]:
     """The vectors to use, the first line and how many they serve. Short sides would leave wide ones empty."""
+    if op.period > 1:
+        yield wide._replace(width=max(wide.width, power_of_two(2 * op.period))), 0, op.period
+        return
     if not op.along:
+        narrow = narrow.narrowed(count) if isinstance(count, int) else narrow
         whole = count - count % wide.width
         yield from ((wide, line, wide.width) for line in f.range(0, whole, wide.width))
         for line, filled in spans(f, count - whole, narrow.width) if wide.width > 1 else ():

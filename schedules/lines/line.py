@@ -14,6 +14,7 @@ from ..pointwise import LONG_ROW_BYTES, Expression
 from ..problem import Lines
 
 BLOCK = 16  # vectors that are summed in their own precision, before they join the total
+AHEAD_BYTES = 512
 
 # Gives the vector at a row and a column, of so many elements.
 Term: TypeAlias = Callable[[Index, Index, Index], Value]
@@ -26,6 +27,7 @@ class Pass(NamedTuple):
     along: bool
     length: Index
     terms: Index
+    period: int = 1  # so many lines are interleaved, and are walked along as one
 
     @staticmethod
     def of(problem: Lines, along: bool, fixed: bool) -> "Pass":
@@ -50,6 +52,7 @@ class Line:
     ) -> None:
         self.f, self.op, self.vectors, self.lines = f, op, vectors, lines
         self.before, self.after, self.target = before, after, target
+        self.step = vectors.width - vectors.width % op.period  # elements in a whole vector
 
     def part(self, start: Index, most: int) -> "Line":
         part, place = copy.copy(self), (0, start) if self.op.along else (start, 0)
@@ -61,15 +64,17 @@ class Line:
     def walk(self) -> Iterator[tuple[Index, Index, Index]]:
         """The row, column and element count of each vector."""
         if self.op.along:
-            return ((0, start, filled) for start, filled in spans(self.f, self.op.length, self.vectors.width))
+            return ((0, start, filled) for start, filled in spans(self.f, self.op.length, self.step))
         return self._walk_down()
 
     def _walk_down(self) -> Iterator[tuple[Index, Index, Index]]:
-        """The CPU's own prefetching does not follow it through short rows."""
+        """The CPU's own prefetching follows it neither through short rows nor along so many long ones."""
         for row in self.f.range(self.op.length):
-            for x in (x for x in self.before.inputs if x.by_rows is True):
-                ahead = x.element(row + select(x.row_stride < LONG_ROW_BYTES, BLOCK, 0), 0)
-                for offset in range(0, self.vectors.width * x.dtype.itemsize, CACHE_LINE):
+            for x in (x for x in self.before.inputs if isinstance(x.column_stride, int)):
+                ahead = x.element(row, 0) + select(
+                    x.row_stride < LONG_ROW_BYTES, BLOCK * x.row_stride, AHEAD_BYTES
+                )
+                for offset in range(0, self.vectors.width * int(x.column_stride), CACHE_LINE):
                     (ahead + offset).prefetch()
             yield row, 0, self.lines
 
@@ -87,14 +92,16 @@ class Line:
 
     def joined(self, vectors: Vectors, total: Value, combine: Combine) -> Value:
         """The line's total, from that of each lane."""
-        return vectors.fold(total, combine) if self.op.along else total
+        return vectors.fold(total, combine, self.op.period) if self.op.along else total
 
     def _is_tail(self, filled: Index) -> bool:
-        return self.op.along and filled is not self.vectors.width
+        return self.op.along and filled is not self.step
 
     def kept(self, term: Term) -> tuple[Term, Term]:
         """A term for one pass, and for later ones. It waits in the result's memory, if that holds it."""
-        if self.target.dtype != self.vectors.dtype:
+        # Part of a vector would have to wait for the store of the row before, which it overlaps.
+        ragged = not self.op.along and self.lines is not self.vectors.width
+        if ragged or self.target.dtype != self.vectors.dtype:
             return term, term
         tail = self.f.variable(self.f.value(0, self.vectors.type))  # it would be slow to load
 

@@ -10,7 +10,7 @@ import numpy as np
 from ...codegen.builder import Variable
 from ...codegen.formulas import FORMULAS
 from ...codegen.values import Index, Value
-from ...codegen.vectors import Vectors
+from ...codegen.vectors import Vectors, power_of_two
 from ...core.dtypes import DType
 from ..matrix import store_row
 from .line import BLOCK, Line, Term
@@ -33,7 +33,9 @@ def total_dtype(kind: str, dtype: DType) -> DType:
 
 def accumulate(line: Line, band: Band | None) -> None:
     f, kind, dtype = line.f, line.op.kind, line.vectors.dtype
-    wide = Vectors(f.cpu, total_dtype(kind, dtype), 1 if line.op.along else line.vectors.width)
+    wide = Vectors(
+        f.cpu, total_dtype(kind, dtype), power_of_two(line.op.period) if line.op.along else line.vectors.width
+    )
     total = f.variable(f.value(_identity(kind, dtype), wide.type))
     for _ in f.when(band.start > 0) if band else ():
         assert band
@@ -55,7 +57,7 @@ def accumulate(line: Line, band: Band | None) -> None:
 
 
 def _parts(line: Line) -> Iterator[Line]:
-    step = BLOCK * line.vectors.width
+    step = BLOCK * line.step
     if line.vectors.dtype.kind in "fc" and line.op.kind in ("sum", "mean") and line.sums_in_blocks:
         return (line.part(start, step) for start in line.f.range(0, line.op.length, step))
     return iter([line])
