@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from ..core.dtypes import promoted, widened
+from ..core.dtypes import FLOAT32, HALVES, DType, promoted, widened
 from ..core.errors import ArgumentError, DTypeError, ShapeError
 from ..core.sizes import Shape, show
 from ..core.symbols import Size
@@ -33,10 +33,20 @@ def attention(q: Value, k: Value, v: Value, mask: Value | None, causal: bool, sc
     if not (scale is None or isinstance(scale, int | float | np.floating)) or causal not in (False, True):
         raise ArgumentError(f"{what}: scale must be a number and causal a bool, got {scale!r} and {causal!r}")
     masks = [] if mask is None else [mask if mask.dtype == bool else pointwise.cast(mask, dtype)]
-    q, k, v = (pointwise.cast(pointwise.widen(value), dtype) for value in (q, k, v))
+    q, k, v = (
+        x
+        if is_read_as(x.dtype, dtype) and not x.attributes.get("implied")
+        else pointwise.cast(pointwise.widen(x), dtype)
+        for x in (q, k, v)
+    )
     factor = 1 / math.sqrt(depth) if scale is None else float(scale)
     result = node(q, k, v, masks, scale=factor, causal=bool(causal), hidden=-math.inf, blanks="empty")
     return pointwise.narrow(result, stored)
+
+
+def is_read_as(stored: DType, dtype: DType) -> bool:
+    """Whether a node of this dtype takes an operand that is stored so."""
+    return stored == dtype or (stored in HALVES and dtype == FLOAT32)
 
 
 def node(q: Value, k: Value, v: Value, masks: Sequence[Value], **attributes: Any) -> Value:
@@ -50,7 +60,7 @@ def node(q: Value, k: Value, v: Value, masks: Sequence[Value], **attributes: Any
     for mask in masks:
         layout.check_broadcasts(mask, (*batch, q.shape[-2], keys), f"{what}: the mask of {show(mask.shape)}")
     return q.graph.add(
-        "attention", (q, k, v, *masks), (*batch, q.shape[-2], v.shape[-1]), q.dtype, **attributes
+        "attention", (q, k, v, *masks), (*batch, q.shape[-2], v.shape[-1]), widened(q.dtype), **attributes
     )
 
 
@@ -83,6 +93,7 @@ def spelled_out(
     groups = group_size(*(value.shape for value in operands[:3]))
     heads = operands[0].shape[-3] if groups > 1 else 1
     q, k, v, *masks = (layout.reshape(x, grouped_shape(x.shape, heads, groups)) for x in operands)
+    q, k, v = (pointwise.cast(x, widened(x.dtype)) for x in (q, k, v))
     product = products.matmul(q, k.mT)
     scores = product * scale
     for mask in masks:

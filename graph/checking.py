@@ -200,9 +200,8 @@ class Rules:
 
     def _attention(self, q: Value, k: Value, v: Value, *masks: Value, **settings: Any) -> Shape:
         dtype, kinds = self.node.dtype, "".join(mask.dtype.kind for mask in masks)
-        self.holds(
-            q.dtype == k.dtype == v.dtype == dtype in (FLOAT32, FLOAT64) and kinds in ("", "b", "f", "bf")
-        )
+        self.holds(dtype in (FLOAT32, FLOAT64) and kinds in ("", "b", "f", "bf"))
+        self.holds(all(attention.is_read_as(x.dtype, dtype) for x in (q, k, v)))
         self.holds(all(mask.dtype in (bool, dtype) for mask in masks) and min(q.ndim, k.ndim, v.ndim) > 1)
         self.holds(all(type(x.shape[-1]) is int for x in (q, k, v)) and q.shape[-1] == k.shape[-1] != 0)
         shape = attention.node(q, k, v, masks, **settings).shape

@@ -1,3 +1,5 @@
+import pickle
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -158,3 +160,25 @@ def test_under_mkl_both_products_go_to_mkl():
 def test_mistakes(change, message):
     with pytest.raises(sg.Error, match=message):
         sg.attention(*change(*operands(5, 7, heads=(4, 2))))
+
+
+@pytest.mark.parametrize(
+    "dtypes", ["bfloat16 bfloat16 bfloat16", "float16 float16 float16", "f4 f2 f2", "f8 f2 f4"]
+)
+@pytest.mark.parametrize("queries", [1, 37])
+def test_narrow_operands_give_the_bits_of_wide_ones(dtypes, queries):
+    wide = operands(queries, 150, 21, "float32", (4, 2), 70)
+    narrow = [placed(x.astype(dtype)) for x, dtype in zip(wide, dtypes.split(), strict=True)]
+    poison_scratch()
+    result = sg.attention(*narrow, causal=queries > 1)
+    same = [x.astype("f8" if "f8" in dtypes else "f4") for x in narrow]
+    assert result.tobytes() == sg.attention(*same, causal=queries > 1).astype(result.dtype).tobytes()
+
+
+@pytest.mark.cpu_only
+def test_a_narrow_cache_is_read_in_place_and_survives_saving():
+    q, k, v = operands(1, 150, dtype="float16")
+    graph = traced(sg.attention, q, k, v)
+    assert steps(graph) == [("attention",), ("pointwise", "cast")]
+    module = pickle.loads(pickle.dumps(sg.compile(graph)))
+    assert module(q, k, v).tobytes() == sg.attention(q, k, v).tobytes()

@@ -51,9 +51,8 @@ def launch_form(form: type["Form"], problem: Attention, cpu: CPU, strip: int, st
     pairs = items * ceil_div(p.queries, strip) * max(strip, 4) * p.keys / (2 if p.causal else 1)
     cycles = pairs * ((p.depth + p.value_depth) / PORTS + 6) / width
     rows = (1 + len(masks)) * BLOCK_KEYS + strips_in_task * (p.depth + 2)
-    scratch = (
-        rows * STRIP_VECTORS * width * size + BLOCK_KEYS * (p.value_depth + value_strip(cpu, width)) * size
-    )
+    columns = p.value_depth + value_strip(cpu, width) + (k.dtype != p.dtype) * (p.depth + width)
+    scratch = (rows * STRIP_VECTORS * width + BLOCK_KEYS * columns) * size
     order, arguments = tuple(range(len(layouts))), arguments + batch_arguments(p.axes)
     return Launch(form(schedule), order, arguments, items * tasks, cycles, scratch)
 

@@ -41,13 +41,20 @@ class Strips(Form):
 
 
 class StripTask:
-    """The scratch holds a block of V, of scores and of each mask, then each strip's Q, maxima and sums."""
+    """The scratch holds a block of a narrow K, of V, of scores and of each mask.
+
+    Then come each strip's Q, maxima and sums.
+    """
 
     def __init__(self, head: Head) -> None:
         self.head, self.f, self.s, self.vectors = head, head.f, head.s, head.vectors
         size, self.strip = head.dtype.itemsize, STRIP_VECTORS * head.vectors.width
         self.value_strip = value_strip(head.f.cpu, head.vectors.width)
-        self.values = Matrix.dense(head.scratch, head.dtype, self.value_strip * size)
+        key_columns = (
+            (head.k.dtype != head.dtype) * ceil_div(self.s.depth, self.vectors.width) * self.vectors.width
+        )
+        self.keys = Matrix.dense(head.scratch, head.dtype, key_columns * size)
+        self.values = Matrix.dense(self.keys.element(BLOCK_KEYS, 0), head.dtype, self.value_strip * size)
         value_rows = ceil_div(self.s.value_depth, self.value_strip) * BLOCK_KEYS
         self.scores = Matrix.dense(self.values.element(value_rows, 0), head.dtype, self.strip * size)
         self.masks = [self.scores.at((1 + index) * BLOCK_KEYS, 0) for index in range(len(head.masks))]
@@ -71,13 +78,15 @@ class StripTask:
             for row, initial in enumerate((-math.inf, 0)):
                 state.element(s.depth + row, 0).store(f.value(initial, whole.type))
         for start in f.range(0, head.seen(end), s.block):
-            self._pack_values(head.block(start, end))
+            self._pack(head.block(start, end))
             for query, queries, state in strips():
                 block = head.block(start, query + queries)
                 for _ in f.when(block.keys > 0):
                     self._strip(query, queries, state, block)
 
-    def _pack_values(self, block: Block) -> None:
+    def _pack(self, block: Block) -> None:
+        if self.keys.row_stride:
+            pack(self.f, self.vectors, self.head.k.at(block.start, 0), self.keys, block.keys, self.s.depth)
         for row in self.f.range(0, block.keys, SWEEP_ROWS):
             for column, size in self.head.value_strips(self.value_strip):
                 source, target = (
@@ -125,7 +134,7 @@ class StripTask:
             f, [[vectors.pick(top, range(column, column + filled)) for column, filled in loads]]
         )
         for key, height in groups(f, block.keys, min(8, f.cpu.vector_registers // 2 // across)):
-            k = head.k.at(block.start + key, 0)
+            k = self.keys.at(key, 0) if self.keys.row_stride else head.k.at(block.start + key, 0)
             tile = multiply_panels(f, vectors, k, q, height, loads, s.depth, 8 if height > 1 else 2)
             tile.change(
                 lambda i, j, vector: head.masked(
