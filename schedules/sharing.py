@@ -59,12 +59,14 @@ def grid(
 
     def time(blocks: tuple[int, int]) -> float:
         down, across = blocks
-        largest = ceil_div(row_tiles, down) / row_tiles * ceil_div(strips, across) / strips
-        share = (largest + 1 / (down * across)) / 2
+        # Threads that each start on whole rows of blocks get wide and narrow ones alike.
+        side_by_side = across > 1 and product.batch * down % threads > 0
+        width = ceil_div(strips, across) / strips if side_by_side else 1 / across
+        share = (ceil_div(row_tiles, down) / row_tiles * width * 3 + 1 / (down * across)) / 4
         # Each task reads or packs its own rows of A and its own columns of B.
         overhead = 1 + (24 if pack_a else 2) * across / product.n + (6 if pack_b else 1) * down / product.m
         # Blocks side by side fight over a cache line of C in every row.
-        overhead += (across > 1) * across * SHARED_LINE_CYCLES / row_cycles
+        overhead += side_by_side * across * SHARED_LINE_CYCLES / row_cycles
         # Cores differ in speed, so a little of a task is lost at the end even when the count is even.
         return (ceil_div(product.batch * down * across, threads) + 0.05) * share * overhead
 

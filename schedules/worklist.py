@@ -58,21 +58,21 @@ class Worklist:
                 yield [start + item * step for start, step in zip(starts, self.steps, strict=True)]
 
     def tasks(self, blocks: Blocks) -> Iterator[tuple[list[Value], Index, Index]]:
-        """The addresses of each task's item, and the row and column of its block."""
+        """The addresses of each task's item, and the row and column of its block. They go row by row."""
         if blocks == (1, 1):
             yield from ((addresses, 0, 0) for addresses in self.items())
             return
         f, first, each = self._f, self._frame.first, blocks.rows * blocks.columns
-        down, across = f.variable(first % blocks.rows), f.variable(first % each // blocks.rows)
+        down, across = f.variable(first % each // blocks.columns), f.variable(first % blocks.columns)
         left = f.variable(self._frame.last - first)
         for addresses in self.items(each):
-            for _ in f.repeat(lambda: (across.get() < blocks.columns) & (left.get() > 0)):
+            for _ in f.repeat(lambda: (down.get() < blocks.rows) & (left.get() > 0)):
                 yield addresses, down.get(), across.get()
-                wraps = down.get() + 1 >= blocks.rows
-                down.set(select(wraps, 0, down.get() + 1))
-                across.set(select(wraps, across.get() + 1, across.get()))
+                wraps = across.get() + 1 >= blocks.columns
+                across.set(select(wraps, 0, across.get() + 1))
+                down.set(select(wraps, down.get() + 1, down.get()))
                 left.set(left.get() - 1)
-            across.set(0)
+            down.set(0)
 
     def _locate(self, item: Value) -> list[Value]:
         f = self._f
