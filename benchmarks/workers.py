@@ -4,7 +4,6 @@ import contextlib
 import json
 import math
 import os
-import signal
 import subprocess
 import sys
 
@@ -24,7 +23,10 @@ def serve(name, cases, threads, seconds):
             latest, call = number, None
             if call := cases[number].prepare(name, threads):
                 timing.settle()  # the check's BLAS threads may still be spinning
-        print(json.dumps(call and timing.seconds(call, seconds)), flush=True)
+        answer = call and timing.seconds(call, seconds)
+        if call:
+            timing.settle()  # or its threads would spin through the next one's turn
+        print(json.dumps(answer), flush=True)
 
 
 @contextlib.contextmanager
@@ -35,12 +37,10 @@ def started(name, threads):
     process = subprocess.Popen(command, 0, env=environment, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
 
     def time(number):
-        process.send_signal(signal.SIGCONT)
         process.stdin.write(b"%d\n" % number)
         answer = process.stdout.readline()
         if not answer:
             sys.exit(f"{name} failed. `make bench` installs every peer, and --peers leaves some out")
-        process.send_signal(signal.SIGSTOP)  # or its threads would spin through the next one's turn
         return json.loads(answer)
 
     with process:
