@@ -1,6 +1,7 @@
 """Times what is not arithmetic: importing, compiling, a call, and a call through to MKL."""
 
 import importlib
+import operator
 import os
 import re
 import subprocess
@@ -90,10 +91,15 @@ sg.load(sys.argv[1])(*np.ones((3, 1, 16), "i8"))"""
 def named_over_static():
     """For the sweep's cases that take over 50 us."""
     ratios = []
-    for case in (case for case in sweep.fixed("sweep") if case.op != "take"):
-        calls = [case._replace(interface=way).prepare("compiled", 0) for way in ("named", "graph")]
-        named, static = timed(calls, 0.3)
-        ratios += [named / static] * (static > 50e-6)
+    for case in (case for case in sweep.drawn("sweep", 0, 300) if case.op != "take"):
+        static = case._replace(interface="graph").prepare("compiled", 0)
+        if (
+            timing.seconds(static, 0.01) > 50e-6
+        ):  # both get the same arrays, as alignment alone moves the time
+            named = case._replace(interface="named").prepare("compiled", 0).func
+            ratios.append(
+                operator.truediv(*timed([partial(named, *static.args, **static.keywords), static], 0.3))
+            )
     return ratios
 
 

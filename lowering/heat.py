@@ -49,8 +49,8 @@ def _saving(job: Job) -> float:
         gains = not (work.exact or work.triangle) and has_short_rows(work.rows, work.columns, work.axes)
         return gains * count(work.axes) * (work.rows + 2) * (_ROW + work.formula.cycles)
     if isinstance(work, Lines):
-        gains = work.along and not work.length_fixed and work.length <= MOST_EXACT
-        return gains * count(work.axes) * work.lines * _ROW
+        gains = not work.length_fixed and work.length <= MOST_EXACT
+        return gains * count(work.axes) * (work.lines if work.along else 2) * _ROW
     if isinstance(work, Solve):
         return (not work.exact and max(work.n, work.columns) <= MOST_EXACT) * count(work.axes) * _ITEM
     if not isinstance(work, Product):

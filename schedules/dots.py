@@ -1,6 +1,6 @@
 """The kernel for a few rows against a transposed B: dot products, vectorised along k."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from ..codegen.builder import Function
@@ -64,20 +64,21 @@ class Schedule(NamedTuple):
     sums: Index | None  # where in the scratch they gather, if not in C
 
 
-def tiling(vectors: Vectors, m: Index, n: Index, exact: bool) -> Tiling:
+def tiling(vectors: Vectors, m: Index, n: Index, m_fixed: bool = False, n_fixed: bool = False) -> Tiling:
     mr = min(3, (vectors.cpu.vector_registers - TILE_COLUMNS - vectors.spare_registers) // TILE_COLUMNS)
-    widths = range(TILE_COLUMNS, 0, -1) if exact else (TILE_COLUMNS, 1)
-    return Tiling(ladder(m, range(mr, 0, -1), exact), ladder(n, widths, exact))
+    widths = range(TILE_COLUMNS, 0, -1) if n_fixed else (TILE_COLUMNS, 1)
+    return Tiling(ladder(m, range(mr, 0, -1), m_fixed), ladder(n, widths, n_fixed))
 
 
 def launch(product: Product, cpu: CPU, threads: int) -> Launch:
     """`product` is as `arranged` gave it."""
-    vectors, exact = Vectors.widest(cpu, product.dtype), product.exact
+    vectors = Vectors.widest(cpu, product.dtype)
+    exact = replace(product, fixed=product.fixed._replace(n=True)).exact  # but perhaps for the long side
     m, n, k, size = product.m, product.n, product.k, product.dtype.itemsize
     kc = min(k, DEPTH_BYTES // size)
-    rows, columns = tiling(vectors, m, n, exact)
+    rows, columns = tiling(vectors, m, n, exact, product.exact)
     pack_a = not product.a.by_rows or product.a.dtype != product.dtype
-    whole = exact and not can_be_cut(product, cpu)
+    whole = product.exact and not can_be_cut(product, cpu)
     # Each block reads its own stretch of B from end to end, so more of them cost nothing.
     blocks = column_blocks(product, cpu, 4 * threads if threads > 1 else 1, 1, n // TILE_COLUMNS)
     if product.gathers:

@@ -244,7 +244,7 @@ class Multiplier:
 def _dots(f: Function, p: Piece, scratch: Value) -> None:
     a, b, c = p.layouts
     kc = minimum(p.k, dots.DEPTH_BYTES // c.dtype.itemsize)
-    rows, columns = dots.tiling(Vectors.widest(f.cpu, c.dtype), p.m, p.n, False)
+    rows, columns = dots.tiling(Vectors.widest(f.cpu, c.dtype), p.m, p.n)
     pack_a = a.dtype != c.dtype or select(p.a.by_rows, 0, 1)
     layouts, stride = (a, b._replace(row_stride=b.dtype.itemsize), c), padded_row(kc * c.dtype.itemsize)
     schedule = dots.Schedule(

@@ -8,9 +8,9 @@ from typing import Any
 import threadpoolctl
 
 from ...core.errors import UnavailableError
-from ..row import GROUP_OPS, LIBRARY_PRIORITY, Row
-from . import calling, gemm, group, routines
+from . import calling
 from .library import Binding, Library
+from .rows import Rows
 
 # How builds spell their routines, and how wide their integers are sure to be.
 _SPELLINGS = (
@@ -20,6 +20,7 @@ _SPELLINGS = (
     ("scipy_cblas_{}", 32),
     ("cblas_{}", 32),
 )
+_GEMMS = [f"{letter}gemm" for letter in calling.LETTERS.values()]
 _OTHERS = [
     letter + name for letter in calling.LETTERS.values() for name in ("gemv", "syrk", "trsm", "axpy", "copy")
 ]
@@ -44,7 +45,7 @@ def _places() -> Iterator[str]:
 
 def _bind(path: str, handle: ctypes.CDLL) -> Binding:
     for spelling, bits in _SPELLINGS:
-        symbols = {f"{letter}gemm": spelling.format(f"{letter}gemm") for letter in calling.LETTERS.values()}
+        symbols = {name: spelling.format(name) for name in _GEMMS}
         if all(hasattr(handle, symbol) for symbol in symbols.values()):
             others = {name: spelling.format(name) for name in _OTHERS}
             symbols |= {name: symbol for name, symbol in others.items() if hasattr(handle, symbol)}
@@ -62,28 +63,8 @@ def _title(path: str) -> str:
 LIBRARY = Library("cblas", "Install one, such as OpenBLAS with `apt install libopenblas0`", _places, _bind)
 
 
-def _summary(routine: calling.GemmRoutine) -> str:
-    binding = LIBRARY.if_open()
-    return f"{binding.symbols[routine.name]}, {binding.title}" if binding else f"cblas_{routine.name}"
+def _spelling(name: str) -> str | None:
+    return f"cblas_{name}" if name in (*_GEMMS, *_OTHERS) else None
 
 
-ROWS = (
-    Row(
-        "batch_matmul.cblas",
-        LIBRARY_PRIORITY,
-        lambda product, _: gemm.rejects(product, LIBRARY.if_open(), narrow_types=False),
-        lambda product, _: _summary(gemm.routine(product)),
-        lambda product, target, _: gemm.launch(product, target.cpu, LIBRARY.open(), batched=False),
-    ),
-    *(
-        Row(
-            f"{op}.cblas",
-            LIBRARY_PRIORITY,
-            lambda problem, _: group.rejects(problem, LIBRARY.if_open(), narrow_types=False),
-            lambda problem, _: _summary(group.routine(problem)),
-            lambda problem, target, _: group.launch(problem, target.cpu, LIBRARY.open()),
-        )
-        for op in GROUP_OPS
-    ),
-    *routines.rows(LIBRARY, lambda name: f"cblas_{name}" if name in _OTHERS else None),
-)
+ROWS = Rows(LIBRARY, _spelling).all()

@@ -63,10 +63,9 @@ class Call(NamedTuple):
     thread_control: tuple[Index, ...]  # functions that get and set its thread count, and our count
 
 
-def launch(
-    product: Product, cpu: CPU, binding: Binding, batched: bool, thread_control: tuple[int, ...] = ()
-) -> Launch:
+def launch(product: Product, cpu: CPU, binding: Binding, thread_control: tuple[int, ...]) -> Launch:
     used = routine(product)
+    batched = "strided" in binding.symbols[used.name]
     product = product.oriented() if used.a == used.b else _signs_in_order(product)
     m, n, k = product.m, product.n, product.k
     arguments, scratch_bytes, whole_runs = [], 0, batched

@@ -57,7 +57,7 @@ class Call(NamedTuple):
     thread_control: tuple[Index, ...]
 
 
-def launch(group: Group, cpu: CPU, binding: Binding, thread_control: tuple[int, ...] = ()) -> Launch:
+def launch(group: Group, cpu: CPU, binding: Binding, thread_control: tuple[int, ...]) -> Launch:
     used, kind, process = routine(group), group.kinds[0], ctypes.CDLL(None)
     grouped = f"{used.name}_group" in binding.symbols
     malloc, free = (

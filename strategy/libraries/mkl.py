@@ -13,13 +13,11 @@ from typing import Any
 import numpy as np
 
 from ...codegen import machine
-from ...codegen.kernel import Launch
 from ...core.errors import UnavailableError
 from ...core.target import Target
-from ...schedules.problem import Product
-from ..row import GROUP_OPS, LIBRARY_PRIORITY, Row
-from . import calling, gemm, group, routines
+from . import calling
 from .library import Binding, Library
+from .rows import Rows
 
 _OTHERS = {
     **{name: f"{name}_batch_strided" for name in ("gemv", "syrk", "trsm", "dgmm", "axpy", "copy")},
@@ -105,46 +103,9 @@ def _elsewhere(target: Target) -> str | None:
     return None if target.cpu.architecture == "x86_64" else "MKL runs only on x86-64"
 
 
-def _summary(*routines: str) -> str:
-    """Names the first of them that it has."""
-    binding = LIBRARY.if_open()
-    symbol = next(SYMBOLS[name] for name in routines if name in SYMBOLS)
-    return f"{symbol}, {binding.title if binding else 'MKL'}"
-
-
 def _thread_control(threads: int) -> tuple[int, ...]:
     binding = LIBRARY.open()
     return binding.address("get_threads"), binding.address("set_threads"), threads
 
 
-def _launch(product: Product, target: Target, threads: int) -> Launch:
-    batched = gemm.routine(product).name not in calling.NARROW.values()
-    return gemm.launch(product, target.cpu, LIBRARY.open(), batched, _thread_control(threads))
-
-
-ROWS = (
-    Row(
-        "batch_matmul.mkl",
-        LIBRARY_PRIORITY,
-        lambda product, target: (
-            _elsewhere(target) or gemm.rejects(product, LIBRARY.if_open(), narrow_types=True)
-        ),
-        lambda product, _: _summary(gemm.routine(product).name),
-        _launch,
-    ),
-    *(
-        Row(
-            f"{op}.mkl",
-            LIBRARY_PRIORITY,
-            lambda problem, target: (
-                _elsewhere(target) or group.rejects(problem, LIBRARY.if_open(), narrow_types=True)
-            ),
-            lambda problem, _: _summary(f"{group.routine(problem).name}_group", group.routine(problem).name),
-            lambda problem, target, threads: group.launch(
-                problem, target.cpu, LIBRARY.open(), _thread_control(threads)
-            ),
-        )
-        for op in GROUP_OPS
-    ),
-    *routines.rows(LIBRARY, SYMBOLS.get, _elsewhere, _thread_control),
-)
+ROWS = Rows(LIBRARY, SYMBOLS.get, _elsewhere, _thread_control).all()

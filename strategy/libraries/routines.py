@@ -1,6 +1,5 @@
 """Calls a library's other BLAS routines from native code, on operands that it can address as they are."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -10,14 +9,12 @@ from ...codegen.kernel import Frame, Kernel, Launch
 from ...codegen.values import I32, I64, VOID, Index, Value, select
 from ...core.cpus import CPU
 from ...core.dtypes import DType
-from ...core.target import Target
 from ...schedules.numbers import assemble, late, separate
 from ...schedules.problem import Operand, Routine
 from ...schedules.worklist import Worklist, batch_arguments
-from ..row import LIBRARY_PRIORITY, Row
 from . import calling
 from .calling import NO_TRANSPOSE, ROW_MAJOR, TRANSPOSE
-from .library import Binding, Library
+from .library import Binding
 
 COLUMN_MAJOR, UPPER, LOWER, NON_UNIT, UNIT, LEFT, RIGHT = 102, 121, 122, 131, 132, 141, 142
 # Each op's routine and its parameters. A capital is a matrix and its leading dimension, and x and y are
@@ -96,7 +93,7 @@ class Call(NamedTuple):
 
 
 def launch(routine: Routine, cpu: CPU, binding: Binding, thread_control: tuple[int, ...]) -> Launch:
-    name, size = _symbol_name(routine, binding), routine.dtype.itemsize
+    name, size = name_in(routine, binding), routine.dtype.itemsize
     batched, whole_runs = "strided" in binding.symbols[name], True
     by_columns, (m, n, k) = _by_columns(routine, routine.operands[-1]), routine.sizes
     addressing, flipped = [], []
@@ -192,42 +189,14 @@ class Calls(Kernel):
                     f.call(VOID, calling.pointer(f, call.function), *(argument(*each) for each in parameters))
 
 
-def _name(routine: Routine) -> str:
-    return calling.LETTERS[routine.dtype.name] + SIGNATURES[routine.op][0]
-
-
-def _symbol_name(routine: Routine, binding: Binding) -> str:
+def name_in(routine: Routine, binding: Binding | None) -> str:
     """MKL 2026.2's batched ssyrk checks A's sizes the wrong way round, and then silently computes nothing."""
-    single = f"{_name(routine)}_single"
-    return single if single in binding.symbols and routine.sizes[0] != routine.sizes[2] else _name(routine)
+    name = calling.LETTERS[routine.dtype.name] + SIGNATURES[routine.op][0]
+    single = binding and f"{name}_single" in binding.symbols and routine.sizes[0] != routine.sizes[2]
+    return f"{name}_single" if single else name
 
 
-def rows(
-    library: Library,
-    spelling: Callable[[str], str | None],
-    refusal: Callable[[Target], str | None] = lambda _: None,
-    thread_control: Callable[[int], tuple[int, ...]] = lambda _: (),
-) -> list[Row]:
-    """`spelling(name)` is the library's usual symbol for a routine such as "sgemv", if it has one."""
-
-    def rejects(routine: Routine, target: Target) -> str | None:
-        if (binding := library.if_open()) and _name(routine) not in binding.symbols:
-            return f"{binding.title} has no {_name(routine)}"
-        return calling.rejects_sizes(routine.sizes, binding) or refusal(target)
-
-    def summary(routine: Routine, _: Target) -> str:
-        binding, name = library.if_open(), _name(routine)
-        return (
-            f"{binding.symbols[_symbol_name(routine, binding)]}, {binding.title}"
-            if binding
-            else str(spelling(name))
-        )
-
-    def runs(routine: Routine, target: Target, threads: int) -> Launch:
-        return launch(routine, target.cpu, library.open(), thread_control(threads))
-
-    return [
-        Row(f"{op}.{library.name}", LIBRARY_PRIORITY, rejects, summary, runs)
-        for op, (name, _) in SIGNATURES.items()
-        if spelling(f"s{name}")
-    ]
+def rejects(routine: Routine, binding: Binding | None) -> str | None:
+    if binding and (name := name_in(routine, binding)) not in binding.symbols:
+        return f"{binding.title} has no {name}"
+    return calling.rejects_sizes(routine.sizes, binding)
