@@ -82,56 +82,64 @@ def apply(
 ) -> None:
     """Rows that may be `long` take more code, for a loop that is unrolled and stores whole cache lines."""
     wide = _vectors_for(f.cpu, expression, target, columns, long)
-    narrow = wide.narrowed(f.cpu.vector_bytes // expression.formula.itemsize)
-    long = long and target.by_rows is True
-    for row in f.range(rows):
-        line, results = expression.at(row, 0), target.at(row, 0)
-        # LLVM cannot know that the stores leave these alone.
-        held = [
-            load_row(wide._replace(dtype=x.dtype), x, 1) if x.column_stride == 0 else None
-            for x in line.inputs
-        ]
-
-        def computed(vectors: Vectors, column: Index, filled: Index) -> Value:
-            loaded = []
-            for x, known in zip(line.at(0, column).inputs, held, strict=True):
-                own = vectors._replace(dtype=x.dtype)
-                loaded.append(
-                    load_row(own, x, filled) if known is None else own.pick(known, range(own.width))
-                )
-            return line.formula.evaluate(vectors, loaded)
-
-        def put(vectors: Vectors, column: Index, filled: Index) -> None:
-            store_row(vectors, results.at(0, column), computed(vectors, column, filled), filled)
-
-        def ragged(start: Index, stop: Index) -> None:
-            for column in f.range(start, stop, narrow.width):
-                put(narrow, column, minimum(stop - column, narrow.width))
-
+    for index in f.range(rows):
+        row = Row(f, wide, expression.at(index, 0), target.at(index, 0))
         if isinstance(columns, int) or wide.width == 1:
             for column, filled in spans(f, columns, wide.width):
-                put(wide, column, filled)
-            continue
-        size, step, head = (
-            target.dtype.itemsize,
-            wide.width * (1 + (long and expression.formula.cycles < 8)),
-            f.value(0),
+                row.put(wide, column, filled)
+        elif long and target.by_rows is True:
+            row.put_long(columns, past_caches)
+        else:
+            whole = columns - columns % wide.width
+            for column in f.range(0, whole, wide.width):
+                row.put(wide, column, wide.width)
+            row.put_ragged(whole, columns)
+
+
+class Row:
+    """One row of an expression, and where it goes."""
+
+    def __init__(self, f: Function, wide: Vectors, expression: Expression, target: Matrix) -> None:
+        self.f, self.wide, self.expression, self.target = f, wide, expression, target
+        # LLVM cannot know that the stores leave these alone.
+        self._held = [
+            load_row(wide._replace(dtype=x.dtype), x, 1) if x.column_stride == 0 else None
+            for x in expression.inputs
+        ]
+
+    def _compute(self, vectors: Vectors, column: Index, filled: Index) -> Value:
+        loaded = []
+        for x, held in zip(self.expression.at(0, column).inputs, self._held, strict=True):
+            own = vectors._replace(dtype=x.dtype)
+            loaded.append(load_row(own, x, filled) if held is None else own.pick(held, range(own.width)))
+        return self.expression.formula.evaluate(vectors, loaded)
+
+    def put(self, vectors: Vectors, column: Index, filled: Index) -> None:
+        store_row(vectors, self.target.at(0, column), self._compute(vectors, column, filled), filled)
+
+    def put_ragged(self, start: Index, stop: Index) -> None:
+        """A register at a time, so that a short stretch costs little."""
+        narrow = self.wide.narrowed(self.f.cpu.vector_bytes // self.expression.formula.itemsize)
+        for column in self.f.range(start, stop, narrow.width):
+            self.put(narrow, column, minimum(stop - column, narrow.width))
+
+    def put_long(self, columns: Value, past_caches: bool) -> None:
+        f, wide, size = self.f, self.wide, self.target.dtype.itemsize
+        step = max(
+            wide.width * (2 if self.expression.formula.cycles < 8 else 1), past_caches * CACHE_LINE // size
         )
-        if long:
-            misaligned = (0 - results.address.cast("ptrtoint", I64)) & CACHE_LINE - 1
-            head = choose(columns * size >= LONG_ROW_BYTES, misaligned // size, 0)
-            ragged(0, head)
+        gap = (0 - self.target.address.cast("ptrtoint", I64)) & CACHE_LINE - 1
+        head = choose(columns * size >= LONG_ROW_BYTES, gap // size, 0)
         tail = columns - (columns - head) % step
-        whole_lines = past_caches and long and step * size >= CACHE_LINE
-        aligned = whole_lines and equal(results.element(0, head).cast("ptrtoint", I64) & CACHE_LINE - 1, 0)
-        for streaming in f.branch(aligned):
+        self.put_ragged(0, head)
+        for streaming in f.branch(past_caches and equal(head * size, gap)):
             for start in f.range(head, tail, step):
                 for column in (start + offset for offset in range(0, step, wide.width)):
                     if streaming:
-                        wide.stream(results.element(0, column), computed(wide, column, wide.width))
+                        wide.stream(self.target.element(0, column), self._compute(wide, column, wide.width))
                     else:
-                        put(wide, column, wide.width)
-        ragged(tail, columns)
+                        self.put(wide, column, wide.width)
+        self.put_ragged(tail, columns)
 
 
 def apply_to_triangle(
