@@ -176,6 +176,10 @@ def _contract(a: Term, b: Term, kept: str, wanted: str | None, dtype: DType) -> 
     )
     if not inner:
         return Term(order, _unrounded(a.arranged(order)) * _unrounded(b.arranged(order)))
+    if set(a.labels) == set(b.labels) and larger.labels[-1] in kept and larger.guess(inner) >= _DEEP:
+        # Long dot products across rows are a reduction, which reads its operands in order.
+        terms = _unrounded(a.arranged(larger.labels)) * _unrounded(b.arranged(larger.labels))
+        return Term(order, Term(larger.labels, terms).summed_to(order).arranged(order))
     rows, columns = _side(a, b, order, inner), _side(b, a, order, inner)
     if rows and order.endswith(rows):  # vectors lie along the columns
         a, b, rows, columns = b, a, columns, rows

@@ -42,7 +42,11 @@ def arranged(product: Product, cpu: CPU) -> Product | None:
     few = min(MAX_ROWS, product.k // width)
     for way in sorted((product, product.transposed()), key=lambda way: way.m):
         fills_vectors = way.m >= width and way.a.by_columns and way.c.by_columns
-        if way.m <= few and way.b.by_columns and not fills_vectors:
+        b = way.b  # without a contiguous axis, it is best gathered along its finer one, and only once
+        along_k = b.by_columns or (
+            not b.by_rows and way.m <= 3 and 0 < abs(b.row_stride) <= abs(b.column_stride)
+        )
+        if way.m <= few and along_k and not fills_vectors:
             return way
     return None
 
@@ -89,7 +93,7 @@ def launch(product: Product, cpu: CPU, threads: int) -> Launch:
         m=late(m, exact),
         k=late(k, exact),
         a=Layout.of(product.a, exact),
-        b=Layout.of(product.b, exact)._replace(row_stride=product.b.dtype.itemsize),
+        b=Layout.of(product.b, exact)._replace(row_stride=Layout.by_kind(product.b.T, exact).column_stride),
         c=(Layout.by_kind if product.epilogue else Layout.of)(product.c, exact),
         rows=rows,
         columns=columns,
@@ -162,7 +166,7 @@ def _dot_tile(
         rows = [vectors.load(a.element(row, step), a.dtype, count) for row in range(height)]
 
         def column_of_b(column: int, part: int) -> Value:
-            return vectors.part(vectors.load(b.element(step, column), b.dtype, count), part)
+            return vectors.part(load_row(vectors, b.at(step, column).T, count), part)
 
         totals.set(multiply_step(vectors, totals.get(), column_of_b, rows))
     return [list(row) for row in zip(*totals.get(), strict=True)]

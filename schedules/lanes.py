@@ -25,6 +25,7 @@ from .worklist import Blocks, Worklist, batch_arguments
 MOST_COPIED = 2**15  # elements of an item, each of which takes a cache line of scratch
 LEAST_ITEMS = 4
 STRETCH_BYTES = 1024
+AHEAD = 8  # steps of the sum
 
 
 def _lane_axis(product: Product) -> Axis | None:
@@ -92,6 +93,7 @@ class Schedule(NamedTuple):
     stretch: Index  # items in a task
     blocks: Blocks
     epilogue: Formula | None
+    ahead: bool  # a long sum reads a little from each of many rows, which the CPU does not see coming
 
 
 def launch(product: Product, cpu: CPU, threads: int) -> Launch:
@@ -121,6 +123,7 @@ def launch(product: Product, cpu: CPU, threads: int) -> Launch:
             stretch=late(stretch, exact),
             blocks=Blocks(1, late(blocks)),
             epilogue=product.epilogue,
+            ahead=product.k > 2 * AHEAD and not any(copied),
         )
     )
     others = merged((other for other in product.axes if other is not axis), len(operands))
@@ -164,6 +167,10 @@ class Lanes(Kernel):
 
                         totals = Accumulators(f, zeros(f, vectors, height, across))
                         for step in f.range(s.k):
+                            if s.ahead:
+                                ahead = step + AHEAD
+                                _prefetch(vectors, *(at(0, row + i, ahead) for i in range(height)))
+                                _prefetch(vectors, *(at(1, ahead, column + j) for j in range(across)))
                             right = [load_row(vectors, at(1, step, column + j), count) for j in range(across)]
                             totals.set(
                                 multiply_step(
@@ -185,6 +192,12 @@ class Lanes(Kernel):
                                         vectors, count, total
                                     )
                                 _store(f, vectors._replace(dtype=c.dtype), c, total, count)
+
+
+def _prefetch(vectors: Vectors, *rows: Matrix) -> None:
+    for row in rows:
+        for offset in range(0, vectors.width * int(row.column_stride), CACHE_LINE):
+            (row.address + offset).prefetch()
 
 
 def _copy(

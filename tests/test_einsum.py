@@ -151,3 +151,10 @@ def test_16_bit_floats_are_rounded_only_at_the_end(half):
     result = sg.einsum("ij,jk,kl", big, big, tiny, optimize=True)
     assert result.dtype == half
     assert (result == 1024).all()
+
+
+@pytest.mark.parametrize("dtype", ["float16", "int8", "complex64"])
+def test_long_dot_products_across_rows_are_a_reduction(dtype):
+    a, b = integers((40, 5, 9), dtype), integers((9, 40, 5), dtype, 1)
+    assert sg.explain(sg.einsum, "bij,jbi->ji", a, b).nodes[0].op == "reduce"
+    np.testing.assert_array_equal(sg.einsum("bij,jbi->ji", a, b), np.einsum("bij,jbi->ji", a, b), strict=True)

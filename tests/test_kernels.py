@@ -15,6 +15,7 @@ from support import (
     PRODUCT_ROWS,
     check_exact,
     integers,
+    laid_out,
     normals,
     product_graph,
     reference,
@@ -180,3 +181,13 @@ def test_a_long_sum_into_a_small_result_goes_in_parts(shape):
     assert "y0.total" in [node.name for node in sg.explain(graph, k=k).nodes]
     np.testing.assert_array_equal(sg.compile(graph)(a, b), np.maximum(reference(a, b) + 1, 0))
     np.testing.assert_array_equal(sg.matmul(a, b), reference(a, b))
+
+
+@pytest.mark.parametrize("layout", ["every second column", "reversed", "batch last"])
+@pytest.mark.parametrize("named", [False, True])
+@pytest.mark.cpu_only
+def test_dot_products_gather_a_matrix_that_has_no_contiguous_axis(layout, named):
+    name = "batch_matmul.llvm.rows"
+    _, a = laid_out((2, 37, 131), "float32", layout)
+    a[...], b = integers(a.shape, "float32"), integers((2, 131, 2), "float32", 1)
+    np.testing.assert_array_equal(run(name, a, b, named=named), a @ b, strict=True)
