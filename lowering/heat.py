@@ -20,6 +20,7 @@ _ITEM = 150  # what an any-size kernel spends on each item before it multiplies
 _ROW = 10  # and on each short row
 _SMALL_ITEM = 100_000  # below this, or with a short side, exact tiles are faster by about...
 _SHARE = 0.15
+_LEAST_SHARE = 0.05  # of a call, that is worth a compile
 _MOST_REMEMBERED = 4096
 
 
@@ -34,7 +35,7 @@ def saving(plan: Plan) -> float:
     if not saved:
         return 0
     total = sum(map(_cycles, plan.jobs))
-    return saved + _CALL if saved > total * _SHARE * 0.9 else 0
+    return saved + _CALL if saved > total * _LEAST_SHARE else 0
 
 
 def _cycles(job: Job) -> float:
