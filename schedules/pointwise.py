@@ -213,6 +213,16 @@ def cycles(formula: Formula, elements: int, cpu: CPU) -> float:
     return elements * formula.itemsize / cpu.datapath_bytes * (1 + formula.cycles)
 
 
+def _footprint(problem: Pointwise) -> int:
+    """The bytes of its operands, with each element of a broadcast one counted once."""
+    total = 0
+    for index, x in enumerate(problem.operands):
+        sides = [(problem.rows, x.row_stride), (problem.columns, x.column_stride)]
+        sides += ((extent, strides[index]) for extent, strides in problem.axes)
+        total += x.dtype.itemsize * math.prod(extent for extent, stride in sides if stride)
+    return total
+
+
 def launch(problem: Pointwise, cpu: CPU, threads: int) -> Launch:
     *sources, target = problem.operands
     rows, columns, fixed = problem.rows, problem.columns, problem.exact
@@ -229,8 +239,7 @@ def launch(problem: Pointwise, cpu: CPU, threads: int) -> Launch:
     cut = Cut.of(rows, columns, min(columns, SIDE if transposes or crossed else elements), elements, fixed)
     fused = Fused.of(problem.formula, sources, fixed)
     items, order = count(problem.axes), tuple(range(len(problem.operands)))
-    traffic = items * rows * columns * sum(x.dtype.itemsize for x in problem.operands if x.column_stride)
-    far = traffic >= UNCACHED_BYTES and not (transposes or crossed)
+    far = _footprint(problem) >= UNCACHED_BYTES and not (transposes or crossed)
     schedule, arguments = separate(
         Schedule(cut, fused, Layout.by_kind(target, fixed), problem.triangle, crossed, far)
     )

@@ -14,11 +14,11 @@ from ..core.target import LIBRARIES as BY_KIND
 from ..core.target import Target
 from ..runtime.dispatcher import forget_programs
 from ..schedules.problem import Product
+from . import generated
 from .libraries.library import Library
 from .row import GENERATORS, InPython, Row
 
 LIBRARIES = tuple(name for names in BY_KIND.values() for name in names)
-_GENERATED = {"llvm": "generated", "cuda": "nvptx"}
 _OPEN_OPS = ("batch_matmul",)
 
 _registered: list[Row] = []
@@ -38,7 +38,8 @@ def library(name: str) -> Library:
 
 def rows(kind: str) -> tuple[Row, ...]:
     """The table as it stands, for one kind of target."""
-    built_in = (row for name in (*BY_KIND[kind], _GENERATED[kind]) for row in _file(name).ROWS)
+    files = (*map(_file, BY_KIND[kind]), generated if kind == "llvm" else _file("nvptx"))
+    built_in = (row for file in files for row in file.ROWS)
     return (*built_in, *(row for row in _registered if row.kind == kind))
 
 

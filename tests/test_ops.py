@@ -297,6 +297,14 @@ def test_results_that_go_past_the_caches(dtype, monkeypatch):
 
 
 @pytest.mark.cpu_only
+def test_a_broadcast_operand_does_not_push_results_past_the_caches():
+    rows = pointwise.UNCACHED_BYTES * 3 // 4 // 4096
+    x, bias = np.broadcast_to(np.float32(0), (rows, 1024)), np.zeros(1024, "f4")
+    assert "!nontemporal" not in sg.compile(traced(sg.add, x[:, :1], bias)).source()
+    assert "!nontemporal" in sg.compile(traced(sg.add, x, bias)).source()
+
+
+@pytest.mark.cpu_only
 def test_a_formula_overwrites_its_operand_without_a_copy():
     x, y = integers((500, 500), "float32"), integers((500, 500), "float32", 1)
     expected = x + y + y
