@@ -89,8 +89,9 @@ class Linker:
     ) -> Program:
         space, most_threads = self._arena if arena_bytes else workspace.shared, thread_count(self.target)
         outputs = plan.arrays[inputs:]
+        replaceable = _replaceable(plan.arrays, outputs, jobs)
         extents = [
-            Extent(*program.reach(x.shape, x.strides, x.dtype.itemsize), _is_replaceable(x, outputs, jobs))
+            Extent(*program.reach(x.shape, x.strides, x.dtype.itemsize), x.storage in replaceable)
             for x in plan.arrays
         ]
         words = program.encode(steps, extents, arena_bytes, most_threads, calls)
@@ -146,15 +147,20 @@ class Linker:
         return Place(program.ABSOLUTE, packed.ctypes.data)
 
 
-def _is_replaceable(array: Tensor, outputs: list[Tensor], jobs: list[Job]) -> bool:
-    """Whether only a last formula writes, and reads each of the array's elements just where it writes."""
+def _replaceable(given: list[Tensor], outputs: list[Tensor], jobs: list[Job]) -> set[Storage]:
+    """If only a last formula writes: the arrays whose elements it reads just where it writes, if at all."""
     if len(outputs) != 1 or not jobs or not isinstance(jobs[-1].contest.problem, Pointwise):
-        return False
+        return set()
     (output,), (*sources, result) = outputs, jobs[-1].tensors
-    as_output = (x._replace(storage=output.storage) for x in sources if x.storage is array.storage)
-    return all(
-        x.dtype.itemsize == result.dtype.itemsize and x.coincides(result) for x in as_output
-    ) and not any(x.storage is output.storage for job in jobs[:-1] for x in job.tensors)
+    if any(x.storage is output.storage for job in jobs[:-1] for x in job.tensors):
+        return set()
+
+    def is_in_step(x: Tensor) -> bool:
+        return x.dtype.itemsize == result.dtype.itemsize and x._replace(storage=output.storage).coincides(
+            result
+        )
+
+    return {x.storage for x in given} - {x.storage for x in sources if not is_in_step(x)}
 
 
 def _fail(failures: Mapping[int, Callable[[int], Exception]], step: int, status: int) -> None:

@@ -13,6 +13,7 @@ from ..core.target import Target
 from ..runtime import lists
 from ..runtime.dispatcher import Dispatcher
 from ..runtime.program import Program
+from ..schedules.groups import body
 from ..schedules.problem import Group, Kind
 from ..schedules.sharing import arithmetic_cycles
 from ..strategy import selection, table
@@ -84,8 +85,6 @@ class Runner:
         self._group = Group(kinds, 1, 0)
         plan = _plan(op, self._group, target)
         libraries.warn_of_unused(target, plan, whole_graph=False)
-        from ..schedules.groups import body  # slow to import, and the table has done so by now
-
         generated = plan.jobs[0].contest.winner.provider == "llvm"
         pairs = ((main if generated else None, epilogue) for main, epilogue in map(body.code_for, kinds))
         self._code = [[each and linker.load(each) for each in pair] for pair in pairs]

@@ -168,9 +168,10 @@ class Lanes(Kernel):
                         totals = Accumulators(f, zeros(f, vectors, height, across))
                         for step in f.range(s.k):
                             if s.ahead:
-                                ahead = step + AHEAD
-                                _prefetch(vectors, *(at(0, row + i, ahead) for i in range(height)))
-                                _prefetch(vectors, *(at(1, ahead, column + j) for j in range(across)))
+                                for i in range(height):
+                                    at(0, row + i, step + AHEAD).prefetch(vectors.width)
+                                for j in range(across):
+                                    at(1, step + AHEAD, column + j).prefetch(vectors.width)
                             right = [load_row(vectors, at(1, step, column + j), count) for j in range(across)]
                             totals.set(
                                 multiply_step(
@@ -192,12 +193,6 @@ class Lanes(Kernel):
                                         vectors, count, total
                                     )
                                 _store(f, vectors._replace(dtype=c.dtype), c, total, count)
-
-
-def _prefetch(vectors: Vectors, *rows: Matrix) -> None:
-    for row in rows:
-        for offset in range(0, vectors.width * int(row.column_stride), CACHE_LINE):
-            (row.address + offset).prefetch()
 
 
 def _copy(

@@ -41,6 +41,11 @@ class Matrix(NamedTuple):
         """One part of an element of the first column, in every lane."""
         return vectors.broadcast(self.element(row, 0), part, self.dtype)
 
+    def prefetch(self, count: int) -> None:
+        """The start of the first row, whose stride must be known."""
+        for offset in range(0, count * int(self.column_stride), CACHE_LINE):
+            (self.address + offset).prefetch()
+
     def known_by_rows(self) -> "Matrix":
         """For code that only runs when `by_rows` holds."""
         return self._replace(column_stride=self.dtype.itemsize)

@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple, TypeAlias
 
 from ...codegen.builder import Function
-from ...codegen.kernel import CACHE_LINE
 from ...codegen.values import Index, Value, choose, minimum, select
 from ...codegen.vectors import Vectors, splat
 from ..matrix import Matrix, spans, store_row
@@ -71,11 +70,8 @@ class Line:
         """The CPU's own prefetching follows it neither through short rows nor along so many long ones."""
         for row in self.f.range(self.op.length):
             for x in (x for x in self.before.inputs if isinstance(x.column_stride, int)):
-                ahead = x.element(row, 0) + select(
-                    x.row_stride < LONG_ROW_BYTES, BLOCK * x.row_stride, AHEAD_BYTES
-                )
-                for offset in range(0, self.vectors.width * int(x.column_stride), CACHE_LINE):
-                    (ahead + offset).prefetch()
+                ahead = select(x.row_stride < LONG_ROW_BYTES, BLOCK * x.row_stride, AHEAD_BYTES)
+                x._replace(address=x.element(row, 0) + ahead).prefetch(self.vectors.width)
             yield row, 0, self.lines
 
     def read(self, row: Index, column: Index, filled: Index) -> Value:
