@@ -23,7 +23,6 @@ from stratagemm.core.packing import PackedWeights
 from stratagemm.core.target import Target
 from stratagemm.frontends import operators as _operators
 from stratagemm.frontends.dispatch import explain
-from stratagemm.frontends.jit import jit
 from stratagemm.frontends.neighbours import register_pool as _register_pool
 from stratagemm.frontends.neighbours import to_dlpack
 from stratagemm.frontends.onnx import from_onnx
@@ -54,6 +53,7 @@ from stratagemm.frontends.operators import (
     transpose,
 )
 from stratagemm.frontends.settings import get_num_threads, set_num_threads
+from stratagemm.frontends.tracing.jit import jit
 from stratagemm.frontends.weights import pack, pack_int4, quantize_int4
 from stratagemm.graph.ir import Graph
 from stratagemm.graph.value import Value

@@ -64,6 +64,11 @@ def copy(array: Array, dtype: DType) -> Array:
         raise OutOfMemoryError(f"a copy of an array does not fit in memory: {error}") from None
 
 
+def as_bytes(array: Array) -> memoryview:
+    """In C order, and without a copy if it is so."""
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
+
+
 def refuse_self_overlap(array: Array, what: str) -> None:
     """By marking each element's bytes on a map of them all."""
     if array.size and not takes_results(array):

@@ -6,19 +6,23 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from ..core import arrays
-from ..core.errors import ArgumentError
+from ..core.errors import ArgumentError, DTypeError, ShapeError
 from ..core.packing import PackedWeights
+from ..core.sizes import show
 from ..core.target import Target, TargetLike
 from ..graph import pointwise
 from ..graph.ir import Graph
-from ..graph.value import Value
+from ..graph.value import Parameter, Value
 from ..lowering.explaining import explain_sizes
 from ..lowering.planner import Planner
 from ..strategy.explanation import Explanation
 from . import eager
 from .keys import keyed
 from .shortcuts import Call, Routing, plain
+from .tracing import numbers, tracers
 
 DEFAULT_TARGET = "llvm"
 
@@ -28,6 +32,28 @@ class Asking:
     """Given as an operator's target, it has the operator explain itself instead of running."""
 
     target: TargetLike
+
+
+@dataclass(frozen=True)
+class Weak:
+    """A Python number among the operands, which takes the dtype of the others."""
+
+    number: Any
+
+
+class Scalar(Weak):
+    """One that is passed at run time, so that a new value needs no new plan."""
+
+
+def weak(operands: Sequence[Any], exponent: int | None = None) -> list[Any]:
+    """With their Python numbers marked, unless there is nothing else. `exponent` is the position of one."""
+    are_numbers = [pointwise.is_number(numbers.peek(operand)) for operand in operands]
+    if all(is_number or x is None for is_number, x in zip(are_numbers, operands, strict=True)):
+        are_numbers[0] = False
+    return [
+        x if not is_number else Scalar(x) if numbers.is_parameter(x, index == exponent) else Weak(x)
+        for index, (x, is_number) in enumerate(zip(operands, are_numbers, strict=True))
+    ]
 
 
 def parsed(target: Any) -> Target:
@@ -46,54 +72,100 @@ def gpu_target(target: Any) -> Target | None:
     return found if target is not DEFAULT_TARGET and (found := parsed(target)).cpu.is_gpu else None
 
 
-def call(
-    op: eager.Op, operands: Sequence[Any], options: Sequence[Any], out: Any, target: Any, weak: bool = False
-) -> Any:
-    """`op(*operands, *options)`. An operand of None stays None, and with `weak` so does a Python number."""
-    passed = [operand is None or (weak and pointwise.is_number(operand)) for operand in operands]
-    passed[0] &= operands[0] is not None and not all(passed)  # something must be a tensor
-    graph = next((operand.graph for operand in operands if type(operand) is Value), None)
-    if graph is not None:
-        refuse_running_options(out, target)
-        return op(
-            *(x if as_it_is else graph.lift(x) for x, as_it_is in zip(operands, passed, strict=True)),
-            *options,
-        )
-    weights = operands[1] if len(operands) > 1 and type(operands[1]) is PackedWeights else None
-    if weights:
-        passed[1] = True
-    arguments = [
-        *(x if as_it_is else eager.ARRAY for x, as_it_is in zip(operands, passed, strict=True)),
-        *options,
-    ]
-    given = [x for x, as_it_is in zip(operands, passed, strict=True) if not as_it_is]
-    return _carry_out(op, arguments, given, out, target, weights)
+def scalar(option: Any, least: float | None = None) -> Any:
+    """Marks an option that its op can take at run time, if it is a real number from `least` up."""
+    if isinstance(option, np.floating):
+        option = numbers.apply(float, option)
+    is_valid = type(numbers.peek(option)) in (int, float) and (least is None or option >= least)
+    return Scalar(option) if is_valid and numbers.is_parameter(option) else option
+
+
+def call(op: eager.Op, operands: Sequence[Any], options: Sequence[Any], out: Any, target: Any) -> Any:
+    """`op(*operands, *options)`. An operand of None stays None, and one that is `Weak` stays a number."""
+    needed(operands[0])
+    graph = graph_of((*operands, *options, out))
+    if graph is None:
+        return _carry_out(op, operands, options, out, target)
+    is_traced = isinstance(graph, tracers.Trace)
+    refuse_running_options(None if is_traced else out, target)
+    values = (_in_graph(x) if x is None or isinstance(x, Weak) else graph.lift(x) for x in operands)
+    if not is_traced:
+        return op(*values, *map(_in_graph, options))
+    tracer = tracers.Tracer.of(op(*values, *(_traced_option(graph, option) for option in options)))
+    return tracer if out is None else _store(out, tracer)
 
 
 def update(op: eager.Op, operands: Sequence[Any], output: Any, options: Sequence[Any], target: Any) -> Any:
     """`op(*operands, output, *options)`, where an array for the output gets the result in place."""
-    if output is None or any(type(thing) is Value for thing in (*operands, output)):
-        return call(op, (*operands, output), options, None, target)
+    graph = graph_of((*operands, output))
+    if output is None or graph is not None:
+        in_place = isinstance(graph, tracers.Trace) and not getattr(output, "immutable", False)
+        return call(op, (*operands, output), options, output if in_place else None, target)
     arrays.writable_view(output, "the output", anywhere=True)
-    arguments = [*(None if operand is None else eager.ARRAY for operand in operands), eager.OLD, *options]
-    given = [operand for operand in operands if operand is not None]
-    return _carry_out(op, arguments, given, output, target)
+    return _carry_out(op, operands, (eager.OLD, *options), output, target)
 
 
-def _carry_out(
-    op: eager.Op,
-    arguments: Sequence[Any],
-    given: Sequence[Any],
-    out: Any,
-    target: Any,
-    weights: PackedWeights | None = None,
-) -> Any:
+def graph_of(things: Sequence[Any]) -> Graph | None:
+    for thing in things:
+        found = thing.number if isinstance(thing, Weak) else thing
+        if type(found) is Value or tracers.is_traced(found):
+            graph: Graph = found.graph
+            return graph
+    return None
+
+
+def _in_graph(thing: Any) -> Any:
+    if type(thing) is Scalar:
+        return tracers.unwrapped(thing.number)
+    return numbers.settled(thing.number if type(thing) is Weak else thing)
+
+
+def _traced_option(graph: Graph, option: Any) -> Any:
+    """A scalar is an operand even while it is a constant, so that traces that differ in it share a module."""
+    if type(option) is not Scalar or numbers.is_stand_in(option.number):
+        return _in_graph(option)
+    return Parameter(option.number, functools.partial(pointwise.number, graph, option.number))
+
+
+def _store(out: Any, result: tracers.Tracer) -> Any:
+    if type(out) is tracers.Tracer and (out.shape, out.dtype) != (result.shape, result.dtype):
+        kind = ShapeError if out.dtype == result.dtype else DTypeError
+        raise kind(f"out must be {result.dtype} {show(result.shape)}, got {out.dtype} {show(out.shape)}")
+    return tracers.store(out, result, "an operator")
+
+
+def _carry_out(op: eager.Op, operands: Sequence[Any], options: Sequence[Any], out: Any, target: Any) -> Any:
+    weights = operands[1] if len(operands) > 1 and type(operands[1]) is PackedWeights else None
+    arguments: list[Any] = []
+    given = []
+    for position, operand in enumerate(operands):
+        is_array = not (operand is None or isinstance(operand, Weak) or (weights and position == 1))
+        arguments.append(eager.ARRAY if is_array else operand)
+        if is_array:
+            is_number = numbers.is_stand_in(operand) or numbers.can_change(operand)
+            given.append(numbers.apply(np.asarray, operand) if is_number else operand)
+    arguments += options
+    scalars = {} if weights else {index: x.number for index, x in enumerate(arguments) if type(x) is Scalar}
+    arguments = [None if index in scalars else _in_graph(x) for index, x in enumerate(arguments)]
+    if scalars:
+        given = _with_scalars(op, arguments, given, scalars)
+
     if isinstance(target, Asking):
         return eager.explain(op, target.target, arguments, given, out)
     find = functools.partial(eager.entry_with, weights) if weights else eager.entry
     if isinstance(target, Routing):
-        return Call(find(op, target.target, *map(keyed, arguments)), given, out)
+        return Call(find(op, target.target, *map(keyed, arguments)), given, out, bool(scalars))
     return find(op, target, *map(keyed, arguments))(*given, out=out)
+
+
+def _with_scalars(op: eager.Op, arguments: list[Any], given: list[Any], scalars: dict[int, Any]) -> list[Any]:
+    """The arrays, and then each number as an array of the dtype that it takes. Fills in their arguments."""
+    operands = [arrays.view(numbers.peek(x), "an operand", anywhere=True) for x in given]
+    values = {index: numbers.peek(number) for index, number in scalars.items()}
+    slots = eager.number_slots(op, arguments, operands, values)
+    for index, slot in slots.items():
+        arguments[index] = slot
+    return [*given, *(numbers.apply(np.array, scalars[index], slot.dtype) for index, slot in slots.items())]
 
 
 def refuse_running_options(out: Any, target: Any) -> None:

@@ -1,15 +1,18 @@
 """Runs an op on arrays at once, through a graph of that one op."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from ..core import arrays
-from ..core.dtypes import Array
+from ..core.dtypes import Array, DType, widened
 from ..core.packing import PackedWeights
 from ..core.target import Target, TargetLike
 from ..graph.ir import Graph
-from ..graph.value import Value
+from ..graph.value import Parameter, Value
 from ..lowering import explaining, libraries
 from ..lowering.dispatching import bind_sizes
 from ..lowering.linker import Linker, check_cpu
@@ -20,8 +23,10 @@ from ..runtime.program import Program
 from ..schedules.problem import Kind
 from ..strategy.explanation import Explanation
 from .keys import unkeyed
+from .tracing import numbers
 
 Op = Callable[..., Value]
+_MOST_ENTRIES = 1024
 
 
 class _Slot:
@@ -30,6 +35,47 @@ class _Slot:
 
 ARRAY = _Slot()
 OLD = _Slot()  # what `out` holds before the call
+
+
+@dataclass(frozen=True)
+class NumberSlot:
+    """Stands for a Python number, which is passed after the arrays as one of this dtype."""
+
+    like: Any
+    dtype: DType
+    kind: type  # 0 and 0.0 are equal
+
+
+_number_slots: dict[Hashable, dict[int, NumberSlot]] = {}
+
+
+def number_slots(
+    op: Op, arguments: Sequence[Any], operands: Sequence[Array], given: Mapping[int, Any]
+) -> dict[int, NumberSlot]:
+    """For the numbers that are `given` for some positions. The op's own rules say which dtype each takes."""
+    likes = {index: numbers.representative(number) for index, number in given.items()}
+    key = op, repr(arguments), repr(likes), *(operand.dtype for operand in operands)
+    if (slots := _number_slots.get(key)) is not None:
+        return slots
+    graph, dtypes = Graph(), dict[int, DType]()
+
+    def as_value(index: int, dtype: DType) -> Value:
+        dtypes[index] = dtype
+        return graph.input(f"number{index}", (), dtype)
+
+    parameters = {
+        index: Parameter(number, functools.partial(as_value, index)) for index, number in given.items()
+    }
+    _apply(graph, op, [parameters.get(index, item) for index, item in enumerate(arguments)], operands, None)
+    slots = {}
+    for index, like in likes.items():
+        dtype = dtypes.get(index, np.asarray(like).dtype)
+        # Floats take any int, so then all ints share their programs.
+        slots[index] = NumberSlot(like if widened(dtype).kind in "biu" else type(like)(), dtype, type(like))
+    if len(_number_slots) >= _MOST_ENTRIES:
+        _number_slots.clear()
+    _number_slots[key] = slots
+    return slots
 
 
 def entry(op: Op, target: TargetLike, *arguments: Any) -> Callable[..., Any]:
@@ -70,7 +116,7 @@ def _new_entry(op: Op, target: TargetLike, *arguments: Any) -> Callable[..., Any
     )
 
 
-_entry = functools.lru_cache(maxsize=1024, typed=True)(_new_entry)
+_entry = functools.lru_cache(maxsize=_MOST_ENTRIES, typed=True)(_new_entry)
 
 
 def runner(op: str, kinds: tuple[Kind, ...], target: TargetLike) -> Runner:
@@ -97,7 +143,7 @@ class OpDispatcher(Dispatcher):
 
     def __init__(self, op: Op, target: Target, arguments: Sequence[Any]) -> None:
         check_cpu(target)
-        super().__init__(_names(sum(argument is ARRAY for argument in arguments)), 1)
+        super().__init__(_names(sum(x is ARRAY or type(x) is NumberSlot for x in arguments)), 1)
         self._op, self._target, self._arguments = op, target, arguments
         self._linker = _linker(target)
 
@@ -135,30 +181,32 @@ def _planner(
     op: Op, target: Target, arguments: Sequence[Any], inputs: Sequence[Array], outputs: Sequence[Array] | None
 ) -> Planner:
     graph = Graph()
-    operands = (
-        graph.input(name, x.shape, x.dtype) for name, x in zip(_names(len(inputs)), inputs, strict=True)
-    )
-    old = (
-        graph.input("old", outputs[0].shape, outputs[0].dtype)
-        if outputs and any(x is OLD for x in arguments)
-        else None
-    )
-
-    def given(item: Any) -> Any:
-        return (
-            next(operands)
-            if item is ARRAY
-            else old
-            if item is OLD
-            else graph.constant(item)
-            if type(item) is PackedWeights
-            else item
-        )
-
-    graph.output("result", op(*map(given, arguments)))
-    planner = Planner(graph, target, updates=None if old is None else "old")
+    updates = any(item is OLD for item in arguments)
+    graph.output("result", _apply(graph, op, arguments, inputs, outputs[0] if outputs and updates else None))
+    planner = Planner(graph, target, updates="old" if "old" in graph.inputs else None)
     bind_sizes(planner, inputs, outputs)
     return planner
+
+
+def _apply(
+    graph: Graph, op: Op, arguments: Sequence[Any], inputs: Sequence[Array], old: Array | None
+) -> Value:
+    values = [
+        graph.input(name, x.shape, x.dtype) for name, x in zip(_names(len(inputs)), inputs, strict=True)
+    ]
+    count = sum(item is ARRAY for item in arguments)
+    operands, scalars = iter(values[:count]), iter(values[count:])
+
+    def given(item: Any) -> Any:
+        if item is ARRAY:
+            return next(operands)
+        if item is OLD:
+            return None if old is None else graph.input("old", old.shape, old.dtype)
+        if type(item) is NumberSlot:
+            return Parameter(item.like, next(scalars).astype)
+        return graph.constant(item) if type(item) is PackedWeights else item
+
+    return op(*map(given, arguments))
 
 
 def _situation(inputs: Sequence[Array], outputs: Sequence[Array] | None) -> Situation:

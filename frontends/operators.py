@@ -16,8 +16,10 @@ from ..graph import groups, indexing, integers, layout, lines, pointwise, produc
 from ..graph.ir import Graph
 from ..graph.value import Value
 from .dispatch import DEFAULT_TARGET as LLVM
-from .dispatch import call, needed
+from .dispatch import call, needed, scalar, weak
 from .shortcuts import operator
+from .tracing import numbers
+from .tracing.tracers import Tracer
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -127,7 +129,7 @@ def requantize(
     target: TargetLike = LLVM,
 ) -> Any:
     """`x * scale + zero_point`, rounded once with ties to even, and clipped to the range of `dtype`."""
-    return call(integers.requantize, (x, needed(scale), needed(zero_point)), (dtype,), out, target, weak=True)
+    return call(integers.requantize, weak((x, needed(scale), needed(zero_point))), (dtype,), out, target)
 
 
 @operator
@@ -147,7 +149,7 @@ def attention(
     Key heads may be fewer than query heads. A boolean mask is true where a key may be seen, and a query
     that sees no key gives zeros.
     """
-    return call(attending.attention, (q, needed(k), needed(v), mask), (causal, scale), out, target)
+    return call(attending.attention, (q, needed(k), needed(v), mask), (causal, scalar(scale)), out, target)
 
 
 @operator
@@ -171,7 +173,7 @@ def layer_norm(
     target: TargetLike = LLVM,
 ) -> Any:
     """(x - mean) / sqrt(variance + eps) * weight + bias, over the last axis."""
-    return call(lines.layer_norm, (x, weight, bias), (eps,), out, target)
+    return call(lines.layer_norm, (x, weight, bias), (scalar(eps, least=0),), out, target)
 
 
 @operator
@@ -179,7 +181,7 @@ def rms_norm(
     x: Any, weight: Any = None, eps: float | None = None, *, out: Any = None, target: TargetLike = LLVM
 ) -> Any:
     """x / sqrt(mean(x * x) + eps) * weight, over the last axis. eps defaults to the dtype's epsilon."""
-    return call(lines.rms_norm, (x, weight), (eps,), out, target)
+    return call(lines.rms_norm, (x, weight), (scalar(eps, least=0),), out, target)
 
 
 @operator
@@ -194,7 +196,8 @@ def gelu(x: Any, approximate: str = "none", *, out: Any = None, target: TargetLi
 
 @operator
 def clip(x: Any, min: Any = None, max: Any = None, *, out: Any = None, target: TargetLike = LLVM) -> Any:
-    return call(pointwise.clip, (x, min, max), (), out, target, weak=not pointwise.is_number(x))
+    operands = (x, min, max) if pointwise.is_number(numbers.peek(x)) else weak((needed(x), min, max))
+    return call(pointwise.clip, operands, (), out, target)
 
 
 @operator
@@ -248,7 +251,7 @@ def elementwise(name: str, op: str | None = None) -> Callable[..., Any]:
     def function(*operands: Any, out: Any = None, target: TargetLike = LLVM) -> Any:
         if not operands:
             raise ArgumentError(f"{name} was given no operands")
-        return call(apply, [needed(operand) for operand in operands], (), out, target, weak=True)
+        return call(apply, weak([*map(needed, operands)], 1 if name == "power" else None), (), out, target)
 
     return operator(_named(function, name, f"Pointwise {name}, with NumPy's broadcasting and promotion."))
 
@@ -257,6 +260,9 @@ def viewing(op: Callable[..., Value]) -> Callable[..., Any]:
     """On an array, the graph's rule checks the arguments and NumPy makes the view."""
 
     def function(x: Any, *arguments: Any, **named: Any) -> Any:
+        if type(x) is Tracer:
+            return x.viewed(op, *arguments, **named)
+        arguments, named = numbers.settled((arguments, named))
         if type(x) is Value:
             return op(x, *arguments, **named)
         array = arrays.view(x, "x")

@@ -1,7 +1,8 @@
 """Scaled dot-product attention.
 
 The node's operands are q, k, v and then its masks. In order, it scales the scores, puts `hidden` where
-a boolean mask is false, adds a float mask, and hides later keys if it is causal.
+a boolean mask is false, adds a float mask, and hides later keys if it is causal. If its `scale` is None, that
+is its last operand.
 """
 
 import math
@@ -15,10 +16,12 @@ from ..core.errors import ArgumentError, DTypeError, ShapeError
 from ..core.sizes import Shape, show
 from ..core.symbols import Size
 from . import layout, lines, pointwise, products
-from .value import Value
+from .value import Parameter, Value
 
 
-def attention(q: Value, k: Value, v: Value, mask: Value | None, causal: bool, scale: float | None) -> Value:
+def attention(
+    q: Value, k: Value, v: Value, mask: Value | None, causal: bool, scale: float | Parameter | None
+) -> Value:
     what = f"attention of {show(q.shape)}, {show(k.shape)} and {show(v.shape)}"
     stored = promoted(q.dtype, k.dtype, v.dtype)
     dtype = widened(stored)
@@ -30,7 +33,10 @@ def attention(q: Value, k: Value, v: Value, mask: Value | None, causal: bool, sc
     depth = q.graph.same(q.shape[-1], k.shape[-1], what, "the depths of q and k must be equal")
     if not isinstance(depth, int) or not isinstance(v.shape[-1], int) or not depth:
         raise ShapeError(f"{what}: the depths must be numbers, from 1 up")
-    if not (scale is None or isinstance(scale, int | float | np.floating)) or causal not in (False, True):
+    if not (scale is None or isinstance(pointwise.like(scale), int | float | np.floating)) or causal not in (
+        False,
+        True,
+    ):
         raise ArgumentError(f"{what}: scale must be a number and causal a bool, got {scale!r} and {causal!r}")
     masks = [] if mask is None else [mask if mask.dtype == bool else pointwise.cast(mask, dtype)]
     q, k, v = (
@@ -39,8 +45,13 @@ def attention(q: Value, k: Value, v: Value, mask: Value | None, causal: bool, sc
         else pointwise.cast(pointwise.widen(x), dtype)
         for x in (q, k, v)
     )
-    factor = 1 / math.sqrt(depth) if scale is None else float(scale)
-    result = node(q, k, v, masks, scale=factor, causal=bool(causal), hidden=-math.inf, blanks="empty")
+    settings = {"causal": bool(causal), "hidden": -math.inf, "blanks": "empty"}
+    if isinstance(scale, Parameter):
+        result = node(q, k, v, [*masks, scale.as_value(dtype)], scale=None, **settings)
+    else:
+        result = node(
+            q, k, v, masks, scale=1 / math.sqrt(depth) if scale is None else float(scale), **settings
+        )
     return pointwise.narrow(result, stored)
 
 
@@ -87,7 +98,7 @@ def grouped_shape(shape: Shape, heads: Size, groups: int) -> Shape:
 
 
 def spelled_out(
-    operands: Sequence[Value], scale: float, causal: bool, hidden: float, blanks: str
+    operands: Sequence[Value], scale: float | None, causal: bool, hidden: float, blanks: str
 ) -> list[Value]:
     """The same as two products round a softmax. Gives the scores, the weights and the result."""
     groups = group_size(*(value.shape for value in operands[:3]))
@@ -95,7 +106,7 @@ def spelled_out(
     q, k, v, *masks = (layout.reshape(x, grouped_shape(x.shape, heads, groups)) for x in operands)
     q, k, v = (pointwise.cast(x, widened(x.dtype)) for x in (q, k, v))
     product = products.matmul(q, k.mT)
-    scores = product * scale
+    scores = product * (masks.pop() if scale is None else scale)
     for mask in masks:
         scores = pointwise.apply("where", mask, scores, hidden) if mask.dtype == bool else scores + mask
     if causal:

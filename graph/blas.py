@@ -33,7 +33,7 @@ class Special(NamedTuple):
 
     @staticmethod
     def of(alpha: Any, beta: Any) -> "Special":
-        return Special(*(int(factor == 1) if factor in (0, 1) else None for factor in (alpha, beta)))
+        return Special(*(0 if factor == 0 else 1 if factor == 1 else None for factor in (alpha, beta)))
 
     def apply(self, y: Value, alpha: Value, beta: Value, old: Value | None) -> Value:
         """alpha y + beta old. What 0 multiplies has no effect, even if it is NaN."""

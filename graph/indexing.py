@@ -142,3 +142,30 @@ def concat(pieces: Sequence[Value], axis: int = 0) -> Value:
         ]
     operands = tuple(pointwise.cast(piece, dtype) for piece in pieces)
     return first.graph.add("concat", operands, as_shape(shape, what), dtype, axis=axis)
+
+
+def with_slice(x: Value, starts: Sequence[int], steps: Sequence[int], new: Value) -> Value:
+    """x with `new` in the place of one of its slices. All the sizes are numbers."""
+    if 0 in new.shape:
+        return x
+    ranges = [
+        range(start, start + step * int(size), step)
+        for start, step, size in zip(starts, steps, new.shape, strict=True)
+    ]
+    key = [slice(each.start, each.stop if each.stop >= 0 else None, each.step) for each in ranges]
+    for axis in reversed(range(x.ndim)):
+        new = _with_positions(x[tuple(key[:axis])], axis, ranges[axis], new)
+    return new
+
+
+def _with_positions(x: Value, axis: int, positions: range, new: Value) -> Value:
+    if positions.step == 1:
+        before, after = (
+            x[(*[slice(None)] * axis, part)] for part in (slice(positions.start), slice(positions.stop, None))
+        )
+        pieces = [piece for piece in (before, new, after) if piece.shape[axis]]
+        return concat(pieces, axis) if len(pieces) > 1 else new
+    sources = np.full(int(x.shape[axis]), -1)
+    sources[positions] = range(len(positions))
+    replaced = (sources >= 0).reshape(-1, *[1] * (x.ndim - 1 - axis))
+    return pointwise.apply("where", replaced, take(new, x.graph.constant(sources), axis), x)

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -13,7 +13,7 @@ from ..core.errors import ArgumentError, ShapeError, unknown
 from ..core.packing import PackedWeights
 from ..core.sizes import Shape, as_shape, show
 from ..core.symbols import Size, Symbol, evaluate, greatest, quotient, surely_at_least
-from .value import VIEWS, Value
+from .value import VIEWS, Parameter, Value
 
 if TYPE_CHECKING:
     import networkx
@@ -107,6 +107,8 @@ class Graph:
         """A value of this graph as it is, a named size as a scalar, and an array as a constant."""
         if isinstance(operand, Symbol):
             return self.add("sizes", (), (), np.dtype(np.int64), values=(operand,))
+        if isinstance(operand, Parameter):
+            return operand.as_value(np.asarray(operand.like).dtype)
         if not isinstance(operand, Value):
             return self.constant(operand)
         if operand.graph is not self:
@@ -173,6 +175,11 @@ class Graph:
         for value in self.outputs.values():
             users[value].append(None)
         return users
+
+    def forget_constants(self) -> None:
+        """Lets go of their data now. A graph and its nodes form cycles, which may be collected late."""
+        for node in self.nodes:
+            cast(dict[str, Any], node.attributes).pop("load", None)
 
     def to_networkx(self) -> "networkx.MultiDiGraph":
         """Each node by its position in `nodes`, with an edge from each operand, keyed by which that is."""

@@ -10,7 +10,7 @@ from ..core.dtypes import SHORT_FLOATS
 from ..core.errors import ArgumentError, DTypeError
 from ..core.sizes import Shape, show
 from . import layout, pointwise
-from .value import Value
+from .value import Parameter, Value
 
 OPS = frozenset({"reduce", "cumsum", "softmax", "layer_norm", "rms_norm"})
 
@@ -102,11 +102,17 @@ def rms_norm(x: Value, weight: Value | None = None, eps: float | None = None) ->
     return normalize("rms_norm", x, weight, None, default if eps is None else eps)
 
 
-def normalize(op: str, x: Value, weight: Value | None, bias: Value | None, eps: float) -> Value:
-    """`layer_norm` or `rms_norm`, over the last axis."""
-    if not isinstance(eps, int | float | np.floating) or not eps >= 0:
-        raise ArgumentError(f"{op}: eps must be a number from 0 up, got {eps!r}")
-    result = pointwise.narrow(_along(op, _real(op, pointwise.widen(x)), -1, eps=float(eps)), x.dtype)
+def normalize(op: str, x: Value, weight: Value | None, bias: Value | None, eps: float | Parameter) -> Value:
+    """`layer_norm` or `rms_norm`, over the last axis. A parameter for `eps` becomes a second operand."""
+    known = pointwise.like(eps)
+    if not isinstance(known, int | float | np.floating) or not known >= 0:
+        raise ArgumentError(f"{op}: eps must be a number from 0 up, got {known!r}")
+    wide = _real(op, pointwise.widen(x))
+    if isinstance(eps, Parameter):
+        normalised = _along(op, wide, -1, eps.as_value(wide.dtype), eps=None)
+    else:
+        normalised = _along(op, wide, -1, eps=float(eps))
+    result = pointwise.narrow(normalised, x.dtype)
     for name, factor in (("weight", weight), ("bias", bias)):
         if factor is not None:
             layout.check_broadcasts(
@@ -116,8 +122,10 @@ def normalize(op: str, x: Value, weight: Value | None, bias: Value | None, eps: 
     return result
 
 
-def _along(op: str, x: Value, axis: int, **attributes: Any) -> Value:
-    return x.graph.add(op, (x,), x.shape, x.dtype, axis=layout.as_axis(axis, x.ndim, op), **attributes)
+def _along(op: str, x: Value, axis: int, *others: Value, **attributes: Any) -> Value:
+    return x.graph.add(
+        op, (x, *others), x.shape, x.dtype, axis=layout.as_axis(axis, x.ndim, op), **attributes
+    )
 
 
 def _floating(x: Value) -> Value:

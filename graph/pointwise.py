@@ -16,7 +16,7 @@ from ..core.errors import ArgumentError, DTypeError
 from ..core.sizes import show
 from ..core.symbols import Symbol
 from . import layout
-from .value import Value
+from .value import Parameter, Value
 
 
 class Signature(NamedTuple):
@@ -46,7 +46,7 @@ SIGNATURES = {
     **_each("where", Signature(3, "biufc")),
 }
 OPS = frozenset({*SIGNATURES, "cast"})
-_MOST_MULTIPLIES = 4
+SIMPLE_EXPONENTS = frozenset({0.5, 1, 2, 3, 4})  # a root, or a few multiplications
 # Like comparisons, these jump, so they must see their operands as they would be stored.
 _JUMPING = frozenset(
     ["floor_divide", "truncate_divide", "remainder", "fmod", "sign", "floor", "ceil", "rint"]
@@ -66,7 +66,7 @@ def apply(op: str, *operands: Any) -> Value:
     if signature.gives_bool and len(given) == 2 and (exact := _integer_comparison(op, *given)) is not None:
         return exact
     stored = promoted(
-        *(0 if _is_size(item) else item.dtype if isinstance(item, Value) else item for item in given)
+        *(0 if _is_size(item) else item.dtype if isinstance(item, Value) else like(item) for item in given)
     )
     if widened(stored).kind in "biu" and "i" not in signature.kinds:
         stored = FLOAT64 if op == "divide" else promoted(stored, FLOAT32)
@@ -114,7 +114,7 @@ def _integer_comparison(op: str, x: Any, y: Any) -> Value | None:
     """NumPy compares integers exactly, even where no integer type holds both sides."""
     if _beyond(x, y) or _beyond(y, x):
         return apply(
-            op, *((math.inf if side > 0 else -math.inf) if is_number(side) else side for side in (x, y))
+            op, *((math.inf if like(side) > 0 else -math.inf) if is_number(side) else side for side in (x, y))
         )
     if (
         is_number(x)
@@ -131,6 +131,7 @@ def _integer_comparison(op: str, x: Any, y: Any) -> Value | None:
 
 def _beyond(given: Any, x: Any) -> int:
     """1 or -1 if `given` is a Python int above or below all that the integer tensor x can hold, else 0."""
+    given = like(given)
     if type(given) is not int or not isinstance(x, Value) or x.dtype.kind not in "iu":
         return 0
     return (given > np.iinfo(x.dtype).max) - (given < np.iinfo(x.dtype).min)
@@ -157,14 +158,20 @@ def gelu(x: Value, approximate: str = "none") -> Value:
 
 
 def is_number(operand: Any) -> bool:
-    return type(operand) in (bool, int, float, complex)
+    return type(operand) in (bool, int, float, complex, Parameter)
+
+
+def like(operand: Any) -> Any:
+    """For a parameter, a number that stands for it. Anything else as it is."""
+    return operand.like if type(operand) is Parameter else operand
 
 
 def number(graph: Any, given: Any, dtype: DType) -> Value:
     with contextlib.suppress(OverflowError), np.errstate(over="ignore"):
-        constant: Value = graph.constant(np.array(given, dtype))
-        return constant
-    raise DTypeError(f"{given} is outside the range of {dtype}")
+        array = np.array(like(given), dtype)
+        value: Value = given.as_value(dtype) if type(given) is Parameter else graph.constant(array)
+        return value
+    raise DTypeError(f"{like(given)} is outside the range of {dtype}")
 
 
 def scalar(x: Value) -> Any:
@@ -195,10 +202,10 @@ def _is_size(operand: Any) -> bool:
 
 def _simple_power(x: Value, exponent: Value) -> Value | None:
     known = scalar(exponent)
+    if known not in SIMPLE_EXPONENTS:
+        return None
     if known == 0.5:
         return apply("sqrt", x)
-    if known not in range(1, _MOST_MULTIPLIES + 1):
-        return None
     result = x
     for _ in range(int(known) - 1):
         result = result * x

@@ -135,7 +135,9 @@ def _compute(node: Value, operands: list[Array], shape: tuple[int, ...], sizes: 
             return _softmax(x, **settings)
         case "layer_norm" | "rms_norm":
             x = x - _reduce(x, "mean", -1) if node.op == "layer_norm" else x
-            return x / np.sqrt(_reduce(x * x, "mean", -1) + settings["eps"])
+            return x / np.sqrt(
+                _reduce(x * x, "mean", -1) + (operands[1] if operands[1:] else settings["eps"])
+            )
         case "attention":
             return _attention(node.dtype, *operands, **settings)
     return (POINTWISE.get(node.op) or getattr(np, node.op))(*operands)
@@ -226,15 +228,16 @@ def _attention(
     q: Array,
     k: Array,
     v: Array,
-    *masks: Array,
-    scale: float,
+    *others: Array,
+    scale: float | None,
     causal: bool,
     hidden: float,
     blanks: str,
 ) -> Any:
     if min(q.ndim, k.ndim, v.ndim) > 2 and 1 < k.shape[-3] < q.shape[-3]:
         k, v = (np.repeat(x, q.shape[-3] // k.shape[-3], -3) for x in (k, v))
-    scores = q @ k.mT * scale
+    masks = list(others)
+    scores = q @ k.mT * (masks.pop() if scale is None else scale)
     for mask in masks:  # a huge mask swallows the scores in the node's own precision
         scores = (
             np.where(mask, scores, hidden)

@@ -132,6 +132,14 @@ class Value:
         return f"<Value {self.op} {self.dtype} {show(self.shape)}>"
 
 
+@dataclass(frozen=True)
+class Parameter:
+    """A Python number whose value comes at run time. Like any other, it takes the dtype of its neighbours."""
+
+    like: complex  # the rules treat it as they would this one
+    as_value: Callable[[DType], Value]
+
+
 def sizes_of(node: Value) -> list[Size]:
     """Those of its shape and its attributes."""
     held = (node.attributes.get(name, ()) for name in SIZE_ATTRIBUTES)

@@ -1,11 +1,14 @@
 """A module's constants, read when first needed and kept only in the forms that its kernels use."""
 
 import functools
-from collections.abc import Callable
+import hashlib
+import weakref
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import numpy as np
 
+from ..core import arrays
 from ..core.dtypes import Array, DType
 from ..core.packing import Format, PackedWeights, Parts, pack, unpack
 from ..core.sizes import dense_strides
@@ -44,6 +47,7 @@ class Constant:
         """One that is not `lasting` belongs to a single plan. `weights` is it as the user packed it."""
         self._load: Callable[[], Array] | None = load
         self.only_multiplied, self.lasting, self.weights = only_multiplied, lasting, weights
+        self._is_shared = False
         self._dense: Array | None = None
         self._packed: dict[tuple[int, tuple[int, ...], tuple[int, ...], Format], Array] = {}
 
@@ -98,18 +102,34 @@ class Constant:
             )
         return whole
 
+    def shared_through(self, pool: "Pool") -> "Constant":
+        """An equal one from the pool, or this if it is the first. Packed weights are shared already."""
+        if self.weights:
+            return self
+        self._is_shared = True
+        source = self.passing()
+        return pool.setdefault((digest(source), source.shape, source.dtype, self.only_multiplied), self)
+
     def forget_forms(self) -> None:
         """For when no program uses them."""
         self._dense, self._packed = None, {}
 
     def release_source(self, least_bytes: int) -> None:
         """For when no other form can ever be asked for."""
-        if self.only_multiplied and sum(packed.nbytes for packed in self._packed.values()) >= least_bytes:
+        packed_bytes = sum(packed.nbytes for packed in self._packed.values())
+        if self.only_multiplied and packed_bytes >= least_bytes and not self._is_shared:
             self._load = None
 
     def _read(self) -> Array:
         assert self._load is not None, "the source is released only when every use is packed"
         return self._load()
+
+
+Pool = weakref.WeakValueDictionary[Hashable, Constant]
+
+
+def digest(array: Array) -> bytes:
+    return hashlib.sha256(arrays.as_bytes(array)).digest()
 
 
 def _precision(item: tuple[tuple[Any, ...], Array]) -> int:

@@ -21,11 +21,11 @@ class Expression(NamedTuple):
     inputs: tuple[Value, ...]
 
     @staticmethod
-    def of(nodes: Sequence[Value], first: Value | None = None) -> "Expression":
-        """With no nodes it is just `first`."""
+    def of(nodes: Sequence[Value], *first: Value) -> "Expression":
+        """Its inputs start with `first`. With no nodes it is just the first input."""
         members = set(nodes)
         operands = (operand for node in nodes for operand in node.operands if operand not in members)
-        inputs = tuple(dict.fromkeys([*([] if first is None else [first]), *operands]))
+        inputs = tuple(dict.fromkeys([*first, *operands]))
         number = {value: index for index, value in enumerate((*inputs, *nodes))}
         steps = tuple(Step(node.op, tuple(number[x] for x in node.operands), node.dtype) for node in nodes)
         return Expression(Formula(tuple(value.dtype for value in inputs), steps), inputs)
@@ -78,8 +78,10 @@ def regions(users: Mapping[Value, Sequence[Value | None]]) -> list[Region]:
                 before = source.nodes[::-1]
                 taken.add(source)
         after = epilogues[node].nodes[::-1] if node in epilogues else []
-        first = Expression.of(before, None if before else node.operands[0]) if node.op in lines.OPS else None
-        last = Expression.of(after, node) if after or first else None
+        first, last = None, Expression.of(after, node) if after else None
+        if node.op in lines.OPS:  # a norm finds its epsilon, if that is an operand, among the later inputs
+            first = Expression.of(before) if before else Expression.of([], node.operands[0])
+            last = Expression.of(after, node, *node.operands[1:])
         found.append(Region(node, first, last, [*before, node, *after]))
     for group in dict.fromkeys(groups.values()):
         if group not in taken:

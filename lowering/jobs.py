@@ -226,7 +226,7 @@ class JobList:
         )
         sizes = q.shape[-2], k.shape[-2], q.shape[-1], v.shape[-1]
         problem = Attention(*sizes, operands, batch_axes(tensors), **node.attributes)
-        fused = ["mask"] * len(masks) + ["causal"] * node.attributes["causal"]
+        fused = ["mask"] * (len(masks) - (problem.scale is None)) + ["causal"] * node.attributes["causal"]
         self.append(name, node.op, problem, tensors, out, node, region, fused)
         if out is not result:
             self.copy(f"{name}.result", out, result, node)

@@ -38,12 +38,18 @@ def compile(
     With `tune`, the other nodes' candidates are timed, for up to `budget` seconds, and the fastest win.
     It may be the values of the named sizes to time them at, or a list of those.
     """
-    planner = Planner(graph, Target.parse(target), force)
+    return Module(planned(graph, Target.parse(target), force, tune, budget))
+
+
+def planned(
+    graph: Graph, target: Target, force: Mapping[str, str] | None, tune: Any, budget: float
+) -> Planner:
+    planner = Planner(graph, target, force)
     if tune is not False:
         from . import tuning  # slow to import
 
         tuning.tune(planner, tune, budget)
-    return Module(planner)
+    return planner
 
 
 def load(path: str | os.PathLike[str], target: TargetLike | None = None) -> "Module":

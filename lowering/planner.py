@@ -18,7 +18,7 @@ from ..strategy.row import InPython, Row
 from ..strategy.selection import Contest
 from . import fusion
 from .chains import chained
-from .constants import Constant
+from .constants import Constant, Pool
 from .fusion import Region
 from .grouping import grouped, grouped_on_gpu
 from .jobs import Job, JobList
@@ -86,8 +86,8 @@ class Planner:
             target.libs or self.has_own_rows or forced_ops & products.OPS or target.cpu.is_gpu
         )
         spell_out = "attention" not in self.rows or (bool(target.libs) and "attention" not in forced_ops)
-        graph = simplify(graph, self.shares_products, spell_out)
-        graph = graph if self.shares_products else merge_products(graph)
+        simplified = simplify(graph, self.shares_products, spell_out)
+        graph = simplified if self.shares_products else merge_products(simplified)
 
         self.inputs, self.outputs, self.size_names = graph.inputs, graph.outputs, list(graph.size_names)
         self.conditions, self.names, self.users = graph.conditions, graph.names(), graph.users()
@@ -103,6 +103,7 @@ class Planner:
             for node in self.users
             if node.op == "constant"
         }
+        simplified.forget_constants()
         graph.forget_constants()
         self.force, self.forced = dict(force), self._read_force(force)
         self.tunings: list[Tuned] = []
@@ -116,6 +117,12 @@ class Planner:
 
     def all_constants(self) -> list[Constant]:
         return [storage.constant for storage in self.constants.values() if storage.constant]
+
+    def share_constants(self, pool: Pool) -> None:
+        """With the other planners that use the pool, so that equal weights are held and packed once."""
+        for node, storage in self.constants.items():
+            assert storage.constant
+            self.constants[node] = Storage(constant=storage.constant.shared_through(pool))
 
     def name_of(self, region: Region) -> str:
         named = region.anchor is None or any(user is None for user in self.users[region.root])

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Hashable, Mapping
-from typing import Any, cast
+from typing import Any
 
 from ..core.dtypes import DType
 from ..core.sizes import Shape
@@ -39,10 +39,8 @@ class Simplifying(Graph):
         return self._seen[key]
 
     def forget_constants(self) -> None:
-        """Lets go of their data, once others have taken over those that are needed."""
         self._seen.clear()
-        for node in self.nodes:
-            cast(dict[str, Any], node.attributes).pop("load", None)
+        super().forget_constants()
 
     def _improved(self, node: Value) -> Value | None:
         if (folded := self._folded(node)) is not None:
@@ -192,8 +190,20 @@ def _without_ones(node: Value) -> Value | None:
     return x if node.dtype.kind != "c" and pointwise.scalar(factor) == 1 and x.shape == node.shape else None
 
 
+def _with_number_built_in(node: Value) -> Value | None:
+    """For a norm's `eps` or attention's `scale` that is an operand, and has turned out to be a constant."""
+    name = "scale" if node.op == "attention" else "eps"
+    *operands, last = node.operands
+    if node.attributes[name] is not None or (number := pointwise.scalar(last)) is None:
+        return None
+    return node.graph.add(
+        node.op, tuple(operands), node.shape, node.dtype, **{**node.attributes, name: number}
+    )
+
+
 _RULES: dict[str, tuple[Callable[[Value], Value | None], ...]] = {
     **dict.fromkeys(pointwise.OPS, (_pointwise_before_broadcast, _pointwise_before_reshape)),
+    **dict.fromkeys(("attention", "layer_norm", "rms_norm"), (_with_number_built_in,)),
     "batch_matmul": (_product_before_reshape,),
     "reshape": (_transpose_without_reshapes,),
 }

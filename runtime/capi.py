@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ..codegen.builder import Function, Unit
-from ..codegen.values import I32, I64, PTR, VOID, WORD, Index, Type, Value
+from ..codegen.values import I32, I64, PTR, VOID, WORD, Index, Value
 
 # All are in CPython's stable ABI, but for sched_yield, which is POSIX.
 FUNCTIONS = {
@@ -19,13 +19,12 @@ FUNCTIONS = {
     "PyDict_SetItem": I32,
     "PyEval_RestoreThread": VOID,
     "PyEval_SaveThread": PTR,
-    "PyFloat_AsDouble": Type("double"),
-    "PyList_GetItem": PTR,
-    "PyLong_AsLongLong": I64,
     "PyLong_FromLongLong": PTR,
     "PyObject_CallNoArgs": PTR,
     "PyObject_GetAttr": PTR,
     "PyObject_GetItem": PTR,
+    "PyObject_Hash": I64,
+    "PyObject_RichCompareBool": I32,
     "PyObject_Vectorcall": PTR,
     "PyThread_acquire_lock": I32,
     "PyThread_release_lock": VOID,
@@ -34,11 +33,11 @@ FUNCTIONS = {
     "sched_yield": I32,
 }
 OBJECTS = {
-    **{kind.__name__: kind for kind in (np.ndarray, tuple, list, int, float)},
-    **{name: sys.intern(name) for name in ("out", "buffer", "routes", "learn", "function")},
+    **{kind.__name__: kind for kind in (np.ndarray, tuple, str)},
+    **{name: sys.intern(name) for name in ("out", "buffer", "routes", "missed")},
     "None": None,
     "()": (),
-    "(out,)": (sys.intern("out"),),
+    "True": True,
 }
 _NAMES = [*FUNCTIONS, *OBJECTS]
 TABLE = "addresses"  # filled in after loading, so that cached code holds no address

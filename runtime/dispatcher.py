@@ -18,30 +18,14 @@ from .program import Header, Program
 
 MAX_PROGRAMS = 4096
 
-_all: weakref.WeakValueDictionary[int, "Programs"] = weakref.WeakValueDictionary()
-
-
-class Programs:
-    """Those of one native entry, by the layout of their arrays."""
-
-    def __init__(self) -> None:
-        self.kept: dict[bytes, Program | None] = {}
-        _all[id(self)] = self
-
-    def new_entry(
-        self, prepare: Callable[..., Program | None], convert: Callable[..., Any]
-    ) -> Callable[..., Any]:
-        """`prepare` must keep this object alive."""
-        return native.runtime().new_entry(
-            Hooks(self.kept, prepare, functools.partial(prepare, hot=True), convert)
-        )
+_all: weakref.WeakValueDictionary[int, "Dispatcher"] = weakref.WeakValueDictionary()
 
 
 def forget_programs() -> None:
     """Programs are made for one thread count, pool and strategy table. Call this when any changes."""
     for reference in _all.valuerefs():  # a snapshot, as other threads may be adding some
-        if programs := reference():
-            programs.kept.clear()
+        if dispatcher := reference():
+            dispatcher.programs.clear()
 
 
 os.register_at_fork(after_in_child=forget_programs)
@@ -95,8 +79,8 @@ class Dispatcher(Signature, ABC):
 
     def __init__(self, input_names: Sequence[str], output_count: int) -> None:
         super().__init__(input_names, output_count)
-        self._programs = Programs()
-        self.programs = self._programs.kept
+        self.programs: dict[bytes, Program | None] = {}  # by the layout of their arrays
+        _all[id(self)] = self
 
     @abstractmethod
     def check(self, inputs: Sequence[Array], outputs: Sequence[Array] | None) -> object:
@@ -115,7 +99,9 @@ class Dispatcher(Signature, ABC):
 
     def new_entry(self) -> Callable[..., Any]:
         """The entry keeps this object alive, and not the other way round, so both go as soon as it does."""
-        entry = self._programs.new_entry(self.prepare, self._convert)
+        promote = functools.partial(self.prepare, hot=True)
+        hooks = Hooks(self.programs, self.programs.get, self.prepare, promote, self._convert)
+        entry = native.runtime().new_entry(hooks)
         self._entry = weakref.ref(entry)
         return entry
 

@@ -22,6 +22,9 @@ class Hooks(NamedTuple):
     """The entry's `self`. The functions take the entry's own arguments."""
 
     programs: dict[bytes, Program | None]
+    look_up: Callable[
+        ..., object
+    ]  # their `get`. Without the GIL, a borrowed reference could be freed at once
     prepare: Callable[..., Program | None]  # None sends these arrays to `convert`
     promote: Callable[..., Program | None]  # for a program that has served its count of calls
     convert: Callable[..., Any]
@@ -145,10 +148,15 @@ class Entry:
 
     def _find_program(self) -> Value:
         """A reference of our own, as another thread may drop the dict's while the program runs."""
-        f, key, programs = self.f, self._key(), capi.field(self.hooks, Hooks, "programs")
-        found = capi.call(f, "PyDict_GetItem", programs, key)
+        f, key = self.f, self._key()
+        arguments = f.stack(2 * WORD)
+        arguments.store(key)
+        (arguments + WORD).store(self.hooks)  # for "not found"
+        look_up = capi.field(self.hooks, Hooks, "look_up")
+        found = capi.call(f, "PyObject_Vectorcall", look_up, arguments, 2, f.value(0, PTR))
+        self._leave_if(equal(found, 0), key)
         program, hook = f.variable(found), f.variable(f.value(0, PTR))
-        for case in f.cases(equal(found, 0), found.compare("ne", capi.known(f, "None"))):
+        for case in f.cases(equal(found, self.hooks), found.compare("ne", capi.known(f, "None"))):
             if case == 0:
                 hook.set(capi.field(self.hooks, Hooks, "prepare"))
             elif case == 1:
@@ -157,15 +165,13 @@ class Entry:
                 for _ in f.when(left > 0):  # writing always would take the cache line from the workers
                     (words + Header.CALLS_LEFT * WORD).store(left - 1)
                     hook.set(choose(equal(left, 1), capi.field(self.hooks, Hooks, "promote"), 0))
-        for cached in f.branch(equal(hook.get(), 0)):
-            if cached:
-                capi.call(f, "Py_IncRef", found)
-            else:
-                program.set(self._call(hook.get()))
-                self._leave_if(equal(program.get(), 0), key)
-                self._leave_if(
-                    capi.call(f, "PyDict_SetItem", programs, key, program.get()) < 0, key, program.get()
-                )
+        for _ in f.when(hook.get().compare("ne", 0)):
+            capi.call(f, "Py_DecRef", found)
+            program.set(self._call(hook.get()))
+            self._leave_if(equal(program.get(), 0), key)
+            programs = capi.field(self.hooks, Hooks, "programs")
+            stored = capi.call(f, "PyDict_SetItem", programs, key, program.get())
+            self._leave_if(stored < 0, key, program.get())
         capi.call(f, "Py_DecRef", key)
         for _ in f.when(equal(program.get(), capi.known(f, "None"))):
             capi.call(f, "Py_DecRef", program.get())

@@ -8,6 +8,7 @@ from ..codegen import machine
 from ..codegen.builder import Unit
 from ..core import cpus
 from . import capi, entry, front, loader, pool
+from .routes import CallCache
 
 _METH_FASTCALL, _METH_KEYWORDS = 0x80, 0x2
 
@@ -38,17 +39,24 @@ class Runtime:
         # Optimising would double a first compile's wait to save 30 ns a call.
         code = machine.LoadedCode(loader.object_code(("runtime", capi.LAYOUT), _ir, cpu, opt_level=0), cpu)
         capi.fill(code.address(capi.TABLE), capi.FUNCTIONS, capi.OBJECTS.values())
-        self.worker, self.front = code.address(pool.WORKER), code.address(front.FRONT)
+        self.worker = code.address(pool.WORKER)
+        self.operator_front = code.address(front.BY_TEXT)
         self.pool = (ctypes.c_int64 * (pool.POOL_BYTES // 8)).from_address(code.address(pool.POOL))
-        self._method = _MethodDefinition(
-            b"call", code.address(entry.ENTRY), _METH_FASTCALL | _METH_KEYWORDS, None
+        self._entry, self._front = (
+            _MethodDefinition(b"call", code.address(name), _METH_FASTCALL | _METH_KEYWORDS, None)
+            for name in (entry.ENTRY, front.BY_SHAPES)
         )
         self._code = code
         # Workers run this code until the process ends, so it must outlive the interpreter's clean-up.
         keep_for_ever(self)
 
     def new_entry(self, hooks: entry.Hooks) -> Callable[..., Any]:
-        function: Callable[..., Any] = _new_function(ctypes.addressof(self._method), hooks, None)
+        function: Callable[..., Any] = _new_function(ctypes.addressof(self._entry), hooks, None)
+        return function
+
+    def new_front(self, cache: CallCache) -> Callable[..., Any]:
+        """For routes that each serve arrays of one shape."""
+        function: Callable[..., Any] = _new_function(ctypes.addressof(self._front), cache, None)
         return function
 
 

@@ -308,7 +308,9 @@ class Lines:
     """An op along one axis, between two formulas. The first input of `after` is the op's result."""
 
     kind: str  # the op, or the kind of reduction
-    setting: str | float  # softmax's blanks, or a norm's epsilon
+    setting: (
+        str | float | None
+    )  # softmax's blanks, or a norm's epsilon. With None, that is `after`'s second input
     before: Formula
     after: Formula
     along: bool  # lines are the matrices' rows, not their columns
@@ -341,7 +343,7 @@ class Attention:
     value_depth: int
     operands: tuple[Operand, ...]
     axes: tuple[Axis, ...]
-    scale: float
+    scale: float | None  # with None, it is an operand after the masks
     causal: bool
     hidden: float
     blanks: str

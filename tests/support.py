@@ -1,5 +1,6 @@
 """What many tests share: data, layouts, guarded memory and one implementation at a time."""
 
+import contextlib
 import ctypes
 import importlib.metadata
 import mmap
@@ -9,6 +10,7 @@ import sys
 import textwrap
 from pathlib import Path
 from typing import NamedTuple
+from unittest import mock
 
 import ml_dtypes
 import numpy as np
@@ -17,6 +19,7 @@ import pytest
 import stratagemm as sg
 from stratagemm.core import cpus, dlpack
 from stratagemm.core.target import LIBRARIES
+from stratagemm.lowering.planner import Planner
 from stratagemm.runtime.cuda import arrays as device_arrays
 from stratagemm.runtime.cuda import device, driver
 from stratagemm.strategy import table
@@ -222,6 +225,17 @@ def python(code, *arguments, timeout=120, **environment):
     )
     assert done.returncode == 0, f"status {done.returncode}\n{done.stdout}{done.stderr}"
     return done.stdout
+
+
+def resident_mib():
+    return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE / 2**20
+
+
+@contextlib.contextmanager
+def plans_and_compiles():
+    """Gives a function that counts those made within it. Each compile starts with a plan."""
+    with mock.patch.object(Planner, "plan", autospec=True, side_effect=Planner.plan) as plan:
+        yield lambda: plan.call_count
 
 
 def traced(function, *arrays, names=None):

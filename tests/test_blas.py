@@ -119,7 +119,7 @@ def check(name, batch, sizes, dtype, flags, factors, target, layouts=("c",), for
     before, routine = [memory.tobytes() for memory in memories], getattr(blas, name)
     poison_scratch()
     if form == "graph":
-        result = sg.jit(lambda *values: routine(*values, **options), target)(*placed)
+        result = sg.compile(traced(lambda *values: routine(*values, **options), *placed), target)(*placed)
     else:
         given = placed if form == "strided" else [list(array) for array in placed]
         assert routine(*given, **options, target=target) is given[-1]
@@ -301,7 +301,7 @@ def test_constants_are_folded_and_old_values_are_left_alone_in_a_graph():
         solved = blas.trsm_batch(x.graph.constant(a), a @ b, alpha=2)
         return solved, blas.syrk_batch(solved, x, beta=1, uplo="upper"), x + 0, blas.syrk_batch(solved)
 
-    results = sg.jit(function)(a)
+    results = sg.compile(traced(function, a))(a)
     for result, expected in zip(
         results, (2 * b, a + np.triu(4 * b @ b.T), a, np.tril(4 * b @ b.T)), strict=True
     ):

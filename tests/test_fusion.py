@@ -206,7 +206,7 @@ def test_jit_traces_once_for_each_signature_and_keeps_the_results_structure():
 
     x = np.arange(3.0)
     assert spread(x, kind=Pair).high.tolist() == spread(x + 1, by=0, kind=list)[0].tolist() == [1, 2, 3]
-    assert spread([0.0, 1, 2], 2, kind=dict)["low"].tolist() == [-2, -1, 0]
+    assert spread(x, 2, kind=dict)["low"].tolist() == [-2, -1, 0]
     for _ in range(3):
         assert type(spread(x)) is tuple
     assert (traces, spread.__doc__) == ([1.0, 0, 2, 1.0], "Its docstring.")

@@ -9,10 +9,10 @@ import weakref
 
 import numpy as np
 import pytest
-from support import integers, python
+from support import integers, plans_and_compiles, python
 
 import stratagemm as sg
-from stratagemm.frontends import shortcuts
+from stratagemm.runtime import routes
 
 X, Y = integers((3, 3), "float32"), integers((3, 3), "float32") + 9
 
@@ -51,6 +51,48 @@ def test_a_repeated_call_runs_no_python(function, positional, named):
     assert counts[-1] == 0
 
 
+WHOLE = X.astype("int8")
+WITH_A_NUMBER = {
+    "multiply": (lambda t: sg.multiply(X, t), lambda t: X * t),
+    "reflected": (lambda t: sg.subtract(t, WHOLE), lambda t: t - WHOLE),
+    "whole": (lambda t: sg.add(WHOLE, round(t * 20)), lambda t: WHOLE + round(t * 20)),
+    "beyond": (lambda t: sg.less(WHOLE, round(t * 99) - 250), lambda t: round(t * 99) - 250 > WHOLE),
+    "halves": (lambda t: sg.less(X.astype("f2") / 3, t), lambda t: X.astype("f2") / 3 < t),
+    "scalar": (lambda t: sg.add(X, np.float64(t)), lambda t: X + np.float64(t)),
+    "complex": (lambda t: sg.multiply(X, t * 1j), lambda t: X * (t * 1j)),
+    "where": (lambda t: sg.where(X > 0, t, X), lambda t: np.where(X > 0, t, X)),
+    "clip": (lambda t: sg.clip(X, -t, t), lambda t: np.clip(X, -t, t)),
+    "power": (lambda t: sg.power(Y, t), lambda t: Y**t),
+    "take": (lambda t: sg.take(X, round(t) % 3, 1), lambda t: X[:, round(t) % 3]),
+    "requantize": (lambda t: sg.requantize(X, t, 3), lambda t: np.rint(X * t + 3).astype("int8")),
+    "eps": (lambda t: sg.rms_norm(X, eps=t), lambda t: X / np.sqrt((X * X).mean(-1, keepdims=True) + t)),
+    "scale": (lambda t: sg.attention(X, X, Y, scale=t / 9), lambda t: sg.softmax(X @ X.T * (t / 9)) @ Y),
+    "alpha": (lambda t: sg.blas.axpby(X, Y.copy(), alpha=t, beta=-t), lambda t: t * X - t * Y),
+}
+
+
+@pytest.mark.parametrize("name", WITH_A_NUMBER)
+def test_a_new_number_costs_no_plan(name):
+    ours, numpys = WITH_A_NUMBER[name]
+    numbers = np.random.default_rng(0).uniform(0.1, 4, 60).tolist()
+    for t in numbers[:50]:
+        np.testing.assert_allclose(ours(t), numpys(t), rtol=1e-5, strict=True)
+    with plans_and_compiles() as count:
+        for t in numbers[50:]:
+            np.testing.assert_allclose(ours(t), numpys(t), rtol=1e-5, strict=True)
+    assert count() == 0
+
+
+def test_a_bad_number_is_refused_after_good_ones():
+    for number in (1, 2, 3):
+        sg.add(WHOLE, number), sg.layer_norm(X, eps=number / 9), sg.power(Y, number / 9)
+    with pytest.raises(sg.DTypeError, match="200 is outside"):
+        sg.add(WHOLE, 200)
+    for eps in (-0.5, float("nan")):
+        with pytest.raises(sg.ArgumentError, match="eps"):
+            sg.layer_norm(X, eps=eps)
+
+
 def test_calls_that_differ_only_a_little_stay_apart():
     whole, axes = X.astype("int32"), [0]
     for _ in range(3):
@@ -77,10 +119,10 @@ def test_calls_that_differ_only_a_little_stay_apart():
 
 
 def test_options_at_addresses_that_are_used_again():
-    for turn in range(3 * shortcuts.MOST_ROUTES):
+    for turn in range(3 * routes.MOST_ROUTES):
         subscripts = "".join(["ij->", ("ij", "ji")[turn % 3 % 2]])
         np.testing.assert_array_equal(sg.einsum(subscripts, Y), np.einsum(subscripts, Y))
-    assert len(sg.einsum.routes) <= shortcuts.MOST_ROUTES
+    assert len(sg.einsum.routes) <= routes.MOST_ROUTES
     for scale in range(1, 9):
         weights = sg.pack(Y * scale)
         for _ in range(2):

@@ -11,7 +11,7 @@ from ...core.dtypes import FLOAT32, FLOAT64, INT4, Array, DType, limits, widened
 from ...graph import pointwise, reference
 from ...graph.pointwise import apply
 from ...graph.value import Value
-from ..jit import Jitted
+from ..tracing.jit import Jitted
 from ..weights import pack, pack_int4
 from .files import STORAGE, Row, Types
 

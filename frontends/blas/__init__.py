@@ -18,6 +18,7 @@ from ...graph.blas import Special
 from ..dispatch import DEFAULT_TARGET as LLVM
 from ..dispatch import needed, update
 from ..shortcuts import operator
+from ..tracing import numbers
 from . import lists
 
 __all__ = [
@@ -165,9 +166,7 @@ def gemm_bias(
     """`C = alpha (A - a_offset)(B - b_offset) + beta C + c_offset`, from int8 or uint8 into int32."""
     if isinstance(a, _LISTS):
         return lists.run(gemm_bias, locals())
-    factors, special = _factors(alpha, beta)
-    if factors.dtype.kind == "f" and all(abs(factor) < 2**31 and factor % 1 == 0 for factor in factors):
-        factors = factors.astype(INT32)
+    factors, special = _factors(alpha, beta, _exact_factors)
     offsets = map(_offset, "abc", (a_offset, b_offset, c_offset))
     return update(blas.gemm_bias, (needed(a), needed(b), factors, *offsets), c, (special,), target)
 
@@ -188,10 +187,27 @@ def _run(
 def _offset(name: str, given: Any) -> Any:
     if isinstance(given, int | np.integer) and not -(2**31) <= given < 2**31:
         raise ArgumentError(f"gemm_bias: {name}_offset must fit in int32, got {given}")
-    return None if type(given) is int and not given else needed(given)
+    return None if type(numbers.peek(given)) is int and not given else needed(given)
 
 
-def _factors(alpha: Any, beta: Any) -> tuple[Array, Special]:
+def _factor_array(alpha: Any, beta: Any) -> Array:
+    return np.array((lists.number(alpha), lists.number(beta)))
+
+
+def _exact_factors(alpha: Any, beta: Any) -> Array:
+    """As int32, if both are whole."""
+    factors = _factor_array(alpha, beta)
+    whole = factors.dtype.kind == "f" and all(
+        abs(factor) < 2**31 and factor % 1 == 0 for factor in factors.tolist()
+    )
+    return factors.astype(INT32) if whole else factors
+
+
+def _factors(
+    alpha: Any, beta: Any, as_array: Callable[[Any, Any], Array] = _factor_array
+) -> tuple[Any, Special]:
     """They are passed as data, so that new values cause no compile."""
-    numbers = [lists.number(factor) for factor in (alpha, beta)]
-    return np.array(numbers), Special.of(*numbers)
+    factors = numbers.apply(as_array, alpha, beta)
+    return factors, Special.of(
+        *(x if numbers.can_change(numbers.peek(x)) else lists.number(x) for x in (alpha, beta))
+    )

@@ -13,16 +13,17 @@ from ...core.dtypes import Array, DType, as_dtype
 from ...core.errors import ArgumentError, Error, ShapeError
 from ...core.sizes import show
 from ...graph import blas
-from ...graph.value import Value
 from ...lowering import overlaps
 from ...runtime.lists import Reading
 from ...schedules.problem import MOST_SOLVED, Structure
 from ...strategy.explanation import Explanation
-from ..dispatch import DEFAULT_TARGET, Asking, gpu_target, parsed
+from ..dispatch import DEFAULT_TARGET, Asking, gpu_target, graph_of, parsed
 from ..grouped.problems import Problems
 from ..grouped.running import attempt
-from ..jit import Jitted
 from ..shortcuts import Routing, plain
+from ..tracing import numbers
+from ..tracing.attempts import is_tracing
+from ..tracing.jit import Jitted
 
 _OPERANDS = ("a", "x", "b", "y", "c")  # of those that a routine has, the last is its output
 _SECOND, _PRODUCT = Jitted(lambda _, x: x, DEFAULT_TARGET), Jitted(lambda _, x, y: x * y, DEFAULT_TARGET)
@@ -31,7 +32,7 @@ _ALL_VECTORS = Reading.A_VECTOR | Reading.B_VECTOR | Reading.C_VECTOR
 
 def number(factor: Any) -> complex:
     """A float, unless it has an imaginary part."""
-    if type(factor) is float or (type(factor) is int and abs(factor) < 2**53):
+    if type(factor) in (float, np.float32, np.float64) or (type(factor) is int and abs(factor) < 2**53):
         return float(factor)
     with contextlib.suppress(TypeError, ValueError, OverflowError, RuntimeError):
         if np.ndim(factor) == 0 and np.asarray(factor).dtype.kind in "biufcV":
@@ -45,7 +46,11 @@ def run(routine: Callable[..., Any], given: dict[str, Any]) -> Any:
     """`given` holds all of the routine's arguments."""
     if isinstance(given["target"], Routing):
         return None
-    routine, name, arguments = plain(routine), routine.__name__, dict(given)
+    routine, name, arguments = (
+        plain(routine),
+        routine.__name__,
+        dict(numbers.settled(given) if is_tracing.get() else given),
+    )
     target, keys = arguments.pop("target"), [key for key in _OPERANDS if key in arguments]
     count, output, asking = len(arguments[keys[0]]), keys[-1], isinstance(target, Asking)
     for key, value in arguments.items():
@@ -62,10 +67,13 @@ def run(routine: Callable[..., Any], given: dict[str, Any]) -> Any:
     if not count:
         parsed(target)
     results = None if asking else _together(name, arguments, keys, target)
-    things = (x for key in keys for x in arguments[key] or ())
+    things = [] if results else [x for key in keys for x in arguments[key] or ()]
+    if graph := graph_of(things):
+        arguments[keys[0]] = tuple(map(graph.lift, arguments[keys[0]]))  # so that no problem runs at once
+        return _one_by_one(routine, arguments, count, target)
     if not asking and gpu_target(target) and any(dlpack.gpu_of(x) is not None for x in things):
         results = _one_by_one(routine, arguments, count, target)
-    if results is None and not any(Value in map(type, arguments[key] or ()) for key in keys):
+    if results is None:
         arguments |= {
             key: _viewed(name, key, arguments[key], key == output) for key in keys if arguments[key]
         }
@@ -76,10 +84,6 @@ def run(routine: Callable[..., Any], given: dict[str, Any]) -> Any:
         results = _together(name, arguments, keys, target) or _by_way_of_copies(
             routine, arguments, output, count, target
         )
-    if results is None:
-        graph = next(x.graph for key in keys for x in arguments[key] or () if type(x) is Value)
-        arguments[keys[0]] = tuple(map(graph.lift, arguments[keys[0]]))  # so that no problem runs at once
-        return _one_by_one(routine, arguments, count, target)
     return results if given[output] is None else given[output]
 
 

@@ -7,8 +7,10 @@ from typing import Any
 from numpy.typing import DTypeLike
 
 from ...core.target import TargetLike
-from ...graph.value import Value
-from ..dispatch import DEFAULT_TARGET, Asking, gpu_target, refuse_running_options
+from ..dispatch import DEFAULT_TARGET, Asking, gpu_target, graph_of, refuse_running_options
+from ..tracing import numbers
+from ..tracing.attempts import is_tracing
+from ..tracing.tracers import Trace, Tracer
 from . import converting, running, tracing
 from .problems import OP, Problems, extras_of
 
@@ -45,6 +47,8 @@ def grouped_matmul(
         and running.ran_plainly(tuple(a), tuple(b), tuple(out), target)
     ):
         return out
+    if is_tracing.get():
+        options = numbers.settled(options)
     results = _multiply(Problems.of(OP, a, b, out, *options), out_dtype, target)
     return out if type(out) is list and type(results) is list else results
 
@@ -57,9 +61,10 @@ def _multiply(p: Problems, out_dtype: DTypeLike | None, target: Any) -> Any:
     if as_given and not gpu and (results := running.attempt(p, out_dtype, target)) is not None:
         return results
     things = (*p.a, *p.b, *(p.c or ()), *(x for entry in p.extras or () for x in extras_of(entry)))
-    if graph := next((thing.graph for thing in things if type(thing) is Value), None):
+    if graph := graph_of(things):
         refuse_running_options(p.c, target)
-        return tracing.nodes(graph, p, out_dtype)
+        values = tracing.nodes(graph, p, out_dtype)
+        return [*map(Tracer.of, values)] if isinstance(graph, Trace) else values
     if gpu:
         return tracing.on_gpu(p, out_dtype, gpu, isinstance(target, Asking))
     return converting.run(p, out_dtype, target)

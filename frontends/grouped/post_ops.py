@@ -18,8 +18,8 @@ from ...graph.value import Value
 from ...lowering.fusion import Expression
 from ...schedules.blocking import weight_format
 from ...schedules.problem import Kind
-from ..jit import Jitted
 from ..shortcuts import plain
+from ..tracing.jit import Jitted
 from .problems import OP, Problems
 
 _NUMBERS = (int, float, complex, np.number)
@@ -123,9 +123,11 @@ def plain_kind(a: DType, b: DType, c: DType) -> Kind | None:
 def _tracer(epilogue: Any) -> Callable[..., "Traced"]:
     """A plain function may read variables that have changed since, so each call traces it again."""
     if type(epilogue) is Jitted:  # its traces hold what it captures, and must go when it does
-        if epilogue._as_epilogue is None:
-            epilogue._as_epilogue = functools.lru_cache(maxsize=64, typed=True)(_trace)
-        return epilogue._as_epilogue
+        memo = epilogue.memo()
+        if OP not in memo:
+            memo[OP] = functools.lru_cache(maxsize=64, typed=True)(_trace)
+        tracer: Callable[..., Traced] = memo[OP]
+        return tracer
     ours = epilogue is None or plain(epilogue) is not epilogue
     return _kept_trace if ours else _trace
 

@@ -14,12 +14,11 @@ from ...graph import groups, integers, layout, pointwise, products
 from ...graph.ir import Graph
 from ...graph.products import transpose_flag
 from ...graph.value import Value
-from ...lowering.module import Module, compile
 from ..dispatch import explain
+from ..tracing.modules import Modules
 from .post_ops import Recipe
 from .problems import OP, Problems, extras_of
 
-_MOST_MODULES = 64
 _MODULES: dict[Any, Any] = {}
 
 
@@ -75,16 +74,10 @@ def on_gpu(p: Problems, out_dtype: DTypeLike | None, target: Target, asking: boo
     if asking:
         return explain(graph, target)
     weights = next((x for x in p.b if type(x) is PackedWeights), None)
-    results = _module(graph, target, weights.kept if weights else _MODULES)(*given, out=out)
+    kept = weights.kept if weights else _MODULES
+    if (OP, target) not in kept:
+        kept[OP, target] = Modules(target)
+    module, constants = kept[OP, target].compiled(graph)
+    kept[OP, target].keep(module)
+    results = module(*given, *constants, out=out)
     return list(p.c or (results if len(p.a) > 1 else [results]))
-
-
-def _module(graph: Graph, target: Target, kept: dict[Any, Any]) -> Module:
-    constants = (node.attributes for node in graph.nodes if node.op == "constant")
-    key = target, str(graph), *(x.get("packed") or x["load"]().tobytes() for x in constants)
-    modules: dict[object, Module] = kept.setdefault(OP, {})
-    if (module := modules.get(key)) is None:
-        if len(modules) >= _MOST_MODULES:
-            modules.clear()
-        module = modules[key] = compile(graph, target)
-    return module

@@ -17,7 +17,7 @@ import numpy as np
 
 from ...codegen.grid import DeviceKernel
 from ...codegen.kernel import SYMBOL
-from ...core import gpus
+from ...core import arrays, gpus
 from ...core.dlpack import LEGACY_STREAM
 from ...core.dtypes import Array
 from ...core.errors import OutOfMemoryError, UnavailableError
@@ -152,7 +152,7 @@ class Device:
 
     def constant(self, array: Array) -> Memory:
         """Equal ones share a copy, as those of the programs for each shape of one function must."""
-        digest = hashlib.sha256(array.reshape(-1).view(np.uint8).data).digest()
+        digest = hashlib.sha256(arrays.as_bytes(array)).digest()
         if (memory := self._constants.get(digest)) is None:
             memory = self._constants[digest] = self.upload(array)
         return memory

@@ -29,7 +29,7 @@ class Schedule(NamedTuple):
     depth: int
     value_depth: int
     layouts: tuple[Layout, ...]  # of q, k, v, the masks and the result
-    scale: float
+    scale: float | None
     causal: bool
     hidden: float
     blanks: str
@@ -89,8 +89,12 @@ class Head:
     def __init__(self, f: Function, s: Schedule, matrices: Sequence[Matrix], scratch: Value) -> None:
         self.f, self.s, self.scratch = f, s, scratch
         self.q, self.k, self.v, *self.masks, self.out = matrices
+        self._scale = self.masks.pop() if s.scale is None else s.scale
         self.dtype = self.out.dtype
         self.vectors = Vectors.widest(f.cpu, self.dtype)
+
+    def scale(self, vectors: Vectors) -> Value | float:
+        return self._scale.broadcast(vectors, 0, 0) if isinstance(self._scale, Matrix) else self._scale
 
     def masked(self, scores: Value, masks: Sequence[Value]) -> Value:
         """`masks` holds a vector of each, converted to the scores' type."""

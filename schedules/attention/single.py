@@ -47,7 +47,7 @@ class Single(Form):
                         lambda _, i, dot: maths.fma(q, load_row(vectors, rows[i].at(0, step), length), dot)
                     )
                 masks = [load_row(vectors, mask.at(task, start + key), filled) for mask in head.masks]
-                vector = head.masked(vectors.sums(dots.get()[0]) * s.scale, masks)
+                vector = head.masked(vectors.sums(dots.get()[0]) * head.scale(vectors), masks)
                 vector = choose(vectors.first(f, filled), vector, -math.inf)
                 scores.element(0, key).store(vector)
                 tops.set(maths.at_least(tops.get(), vector))

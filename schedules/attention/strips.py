@@ -74,7 +74,7 @@ class StripTask:
             for full in f.branch(queries >= self.strip):
                 f.call_shared(pack, self.vectors, q, state, s.depth, self.strip if full else queries)
             for row in f.range(s.depth):
-                state.element(row, 0).store(state.element(row, 0).load(whole.type) * s.scale)
+                state.element(row, 0).store(state.element(row, 0).load(whole.type) * head.scale(whole))
             for row, initial in enumerate((-math.inf, 0)):
                 state.element(s.depth + row, 0).store(f.value(initial, whole.type))
         for start in f.range(0, head.seen(end), s.block):

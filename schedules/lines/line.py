@@ -22,7 +22,7 @@ Combine: TypeAlias = Callable[[Value, Value], Value]
 
 class Pass(NamedTuple):
     kind: str
-    setting: str | float
+    setting: str | float | None
     along: bool
     length: Index
     terms: Index

@@ -25,7 +25,12 @@ def norm(line: Line) -> None:
     first, again = line.kept(line.read)
     centre, read = (mean(first), again) if line.op.kind == "layer_norm" else (0, first)
     variance = mean(lambda *place: square(read(*place) - centre))
-    scale = line.f.value(1, variance.type) / maths.intrinsic("sqrt", variance + float(line.op.setting))
+    eps = (
+        line.after.inputs[0].broadcast(line.vectors, 0, 0)
+        if line.op.setting is None
+        else float(line.op.setting)
+    )
+    scale = line.f.value(1, variance.type) / maths.intrinsic("sqrt", variance + eps)
     line.finish(lambda *place: (again(*place) - centre) * scale)
 
 

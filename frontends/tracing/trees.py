@@ -1,0 +1,31 @@
+"""Nested tuples, lists and dicts."""
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+
+def mapped(change: Callable[[Any], Any], tree: Any) -> Any:
+    """With each leaf changed, in order."""
+    if isinstance(tree, tuple):
+        return tuple.__new__(type(tree), [mapped(change, item) for item in tree])
+    if isinstance(tree, list):
+        return [mapped(change, item) for item in tree]
+    if isinstance(tree, dict):
+        changed = copy.copy(tree)
+        for key, item in tree.items():
+            changed[key] = mapped(change, item)
+        return changed
+    return change(tree)
+
+
+def leaves(tree: Any) -> list[Any]:
+    found: list[Any] = []
+    mapped(found.append, tree)
+    return found
+
+
+def filled(tree: Any, items: Any) -> Any:
+    """With these in the places of its leaves."""
+    remaining = iter(items)
+    return mapped(lambda _: next(remaining), tree)

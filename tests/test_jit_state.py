@@ -1,0 +1,493 @@
+"""A traced function gives what the plain one would at that moment, or else says why not."""
+
+import collections
+import dataclasses
+import enum
+import functools
+import gc
+import math
+import queue
+import random
+import threading
+import types
+import weakref
+
+import numpy as np
+import pytest
+from support import normals, plans_and_compiles, python
+
+import stratagemm as sg
+
+SCALE, TABLE = 2.0, None
+SIZES = [pytest.param(4, id="small"), pytest.param(64, id="large")]  # a constant at first, and an input
+
+
+def agree(plain, traced, *arguments):
+    np.testing.assert_allclose(traced(*arguments), plain(*arguments), rtol=1e-9, atol=1e-9, strict=True)
+
+
+def from_the_table(x):
+    return x @ TABLE * SCALE
+
+
+class Layer:
+    def __init__(self, w):
+        self.w, self.rate = w, 0.5
+
+    def __call__(self, x):
+        return x @ self.w * self.rate
+
+    @property
+    def doubled(self):
+        return 2 * self.w
+
+    def by_the_table(self, x):
+        return from_the_table(x)
+
+
+class Derived(Layer):
+    def __call__(self, x):
+        return super().__call__(x) + 1
+
+
+@dataclasses.dataclass(slots=True)
+class Slotted:
+    w: np.ndarray
+
+
+def in_a_closure(w):
+    def rebind(new):
+        nonlocal w
+        w = new
+
+    return lambda x: x @ w, rebind
+
+
+def in_a_global(function):
+    def place(w):
+        globals()["TABLE"] = w
+        return function, functools.partial(globals().__setitem__, "TABLE")
+
+    return place
+
+
+def in_an_attribute(make, use):
+    def place(w):
+        holder = make(w)
+        return use(holder), functools.partial(setattr, holder, "w")
+
+    return place
+
+
+def in_an_item(make, key):
+    def place(w):
+        holder = make(w)
+        return lambda x: x @ holder[key], functools.partial(holder.__setitem__, key)
+
+    return place
+
+
+def in_nested_layers(w):
+    model = {"blocks": [(Layer(w), "first"), (Layer(w.T.copy()), "second")]}
+
+    def function(x):
+        for layer, _ in model["blocks"]:
+            x = np.tanh(layer(x))
+        return x
+
+    return function, functools.partial(setattr, model["blocks"][0][0], "w")
+
+
+def in_a_default(w):
+    def function(x, *, w=w):
+        return x @ w
+
+    return function, functools.partial(function.__kwdefaults__.__setitem__, "w")
+
+
+def in_a_partial(w):
+    function = functools.partial(lambda x, w: x @ w, w=w)
+    return function, functools.partial(function.keywords.__setitem__, "w")
+
+
+def a_module(w):
+    module = types.ModuleType("settings")
+    module.w = w
+    return module
+
+
+def a_function(w):
+    def holder():
+        pass
+
+    holder.w = w
+    return holder
+
+
+def directly(holder):
+    return lambda x: x @ holder.w
+
+
+PLACES = {
+    "closure": in_a_closure,
+    "global": in_a_global(from_the_table),
+    "a helper's global": in_a_global(lambda x: from_the_table(x) + 1),
+    "a method's global": in_a_global(Layer(None).by_the_table),
+    "a traced helper's global": in_a_global(lambda x, inner=sg.jit(from_the_table): inner(x) + 1),  # noqa: B008
+    "a decorated helper's global": in_a_global(np.errstate(all="ignore")(from_the_table)),
+    "attribute": in_an_attribute(Layer, directly),
+    "callable object": in_an_attribute(Layer, lambda layer: layer),
+    "bound method": in_an_attribute(Layer, lambda layer: layer.__call__),
+    "base class's method": in_an_attribute(Derived, lambda layer: layer),
+    "property": in_an_attribute(Layer, lambda layer: lambda x: x @ layer.doubled),
+    "getattr": in_an_attribute(Layer, lambda layer: lambda x: x @ getattr(layer, "W".lower())),
+    "slot": in_an_attribute(Slotted, directly),
+    "namespace": in_an_attribute(lambda w: types.SimpleNamespace(w=w), directly),
+    "class": in_an_attribute(lambda w: type("Settings", (), {"w": w}), directly),
+    "module": in_an_attribute(a_module, directly),
+    "function": in_an_attribute(a_function, directly),
+    "dict": in_an_item(lambda w: {"w": w}, "w"),
+    "list": in_an_item(lambda w: [w], 0),
+    "deque": in_an_item(lambda w: collections.deque([w]), 0),
+    "UserDict": in_an_item(lambda w: collections.UserDict(w=w), "w"),
+    "nested": in_nested_layers,
+    "default": in_a_default,
+    "partial": in_a_partial,
+}
+
+
+@pytest.mark.parametrize("size", SIZES)
+@pytest.mark.parametrize("place", PLACES)
+def test_weights_are_read_at_each_call_wherever_they_are(place, size):
+    w = normals((size, size), "float64")
+    function, rebind = PLACES[place](w)
+    traced, x = sg.jit(function), normals((3, size), "float64")
+    for turn in range(3):
+        for change in (lambda: None, lambda: w.__setitem__(0, 5 + turn), lambda: rebind(w)):
+            change()
+            agree(function, traced, x)
+            agree(function, traced, x[: turn + 1])
+        w = 2 * w
+        rebind(w)
+        agree(function, traced, x)
+    rebind(w[:, :1] * np.ones(size, "float32"))
+    agree(function, traced, x)
+
+
+USES = {
+    "transposed": lambda x, w: x @ w.T,
+    "scaled": lambda x, w: x @ (2 * w),
+    "an element": lambda x, w: x * w[0, 0],
+    "as a float": lambda x, w: x * float(w[0, 0]),
+    "summed": lambda x, w: x / w.sum(),
+    "inverted": lambda x, w: x @ np.linalg.inv(w),
+    "converted": lambda x, w: x @ np.asarray(w, "float32"),
+    "listed": lambda x, w: x + w.tolist()[0][0],
+    "branched on": lambda x, w: x if w[0, 0] > 4 else -x,
+    "tested for its type": lambda x, w: x @ w if isinstance(w, np.ndarray) and type(w) is np.ndarray else x,
+    "looped over": lambda x, w: sum(x * row for row in w[:3]),
+    "by an operator": lambda x, w: x @ sg.matmul(w, w),
+    "indexed by data": lambda x, w: w[(x[:, 0] > 0).astype("int64")],
+}
+
+
+@pytest.mark.parametrize("size", SIZES)
+@pytest.mark.parametrize("use", USES)
+def test_what_numpy_makes_of_captured_weights_follows_them(use, size):
+    w, x = normals((size, size), "float64"), normals((3, size), "float64")
+
+    def function(x, body=USES[use]):
+        return body(x, w)
+
+    traced = sg.jit(function)
+    for element in (1, 5, 5, 3, 1):
+        w[0, 0] = element
+        agree(function, traced, x)
+
+
+def test_a_read_only_view_follows_its_base():
+    base, x = normals((64, 64), "float64"), normals((64,), "float64")
+    w = np.broadcast_to(base, base.shape)
+    traced = sg.jit(lambda x: x @ w)
+    traced(x)
+    base[0] = 9
+    np.testing.assert_allclose(traced(x), x @ w)
+
+
+def test_flags_functions_and_structure_that_change():
+    class Mode(enum.Enum):
+        UP, DOWN = range(2)
+
+    class Marker:
+        pass
+
+    special = Marker()
+    state = types.SimpleNamespace(mode=Mode.UP, activation=np.tanh, steps=[1.0], marker=Marker(), name="a")
+    state.many = [0.5] * 100
+
+    def function(x):
+        x = state.activation(x if state.mode is Mode.UP else -x) + len(state.name) + sum(state.many)
+        for step in state.steps:
+            x = x * step
+        return (x if state.marker is special else 2 * x) + (state.extra if hasattr(state, "extra") else 0)
+
+    traced, x = sg.jit(function), normals((5,), "float64")
+    for change in (
+        lambda: None,
+        lambda: setattr(state, "mode", Mode.DOWN),
+        lambda: setattr(state, "activation", np.exp),
+        lambda: setattr(state, "activation", lambda x: x * x),
+        lambda: setattr(state, "activation", lambda x: x * x * x),
+        lambda: state.steps.append(3),
+        lambda: state.many.__setitem__(77, 4.0),
+        lambda: setattr(state, "marker", special),
+        lambda: setattr(state, "name", "abc"),
+        lambda: setattr(state, "extra", 7),
+        lambda: delattr(state, "extra"),
+    ):
+        change()
+        agree(function, traced, x)
+
+
+def test_a_method_that_is_replaced():
+    class Model(Layer):
+        def act(self, x):
+            return x
+
+        @sg.jit
+        def forward(self, x):
+            return self.act(x)
+
+    model, one = Model(None), np.ones(1)
+    assert model.forward(one) == 1
+    Model.act = lambda self, x: x + 1
+    assert model.forward(one) == 2
+    model.act = lambda x: x + 2
+    assert model.forward(one) == 3
+    assert model.forward.explain(one).nodes
+
+
+@pytest.mark.parametrize("size", SIZES)
+def test_state_that_the_function_advances_itself(size):
+    def run(wrap):
+        state, rng, source = Layer(np.eye(size)), np.random.default_rng(0), iter(range(100))
+        state.time, state.cache = 0.0, None
+        np.random.seed(0)
+        random.seed(0)
+
+        def clock(x):
+            state.time += 0.25
+            return state(x) * state.time
+
+        def decay(x):
+            state.w *= 0.5
+            return x @ state.w
+
+        def lazy(x):
+            if state.cache is None:
+                state.cache = np.arange(size)
+            return x + state.cache
+
+        functions = [
+            clock,
+            decay,
+            lazy,
+            lambda x: x @ np.linalg.inv(state.w + rng.normal(size=size) / 1e6),
+            lambda x: x + np.random.rand(size),
+            lambda x: x * random.random(),
+            lambda x: x + next(source),
+        ]
+        results = [function(np.ones(size)) for function in map(wrap, functions) for _ in range(4)]
+        return [*results, state.w[0], np.full(size, state.time)]
+
+    np.testing.assert_allclose(run(sg.jit), run(lambda function: function), rtol=1e-6)
+
+
+@pytest.mark.parametrize("size", SIZES)
+def test_a_traced_array_that_is_kept_is_refused_and_nothing_is_lost(size):
+    w = np.eye(size)
+    layer, log, table, total = Layer(w), [], {}, 0
+
+    def rebinds(x):
+        layer.w = layer.w + x
+        return x
+
+    def appends(x):
+        log.append(x * 2)
+        return x
+
+    def stores(x):
+        table["last"] = x
+        return x
+
+    def adds(x):
+        nonlocal total
+        total += x.sum()
+        return x
+
+    for function in (rebinds, appends, stores, adds):
+        with pytest.raises(sg.ArgumentError, match="keeps a traced array"):
+            sg.jit(function)(np.ones(size))
+    assert layer.w is w
+    assert (log, table, total) == ([], {}, 0)
+
+
+def test_counters_and_logs_do_not_make_a_function_trace_again():
+    count, counts, log, layer = 0, collections.Counter(), [], Layer(np.eye(64))
+    layer.calls = 0
+
+    @sg.jit
+    def function(x):
+        nonlocal count
+        count += 1
+        counts["calls"] += 1
+        layer.calls += 1
+        log.append(x.shape)
+        return layer(x)
+
+    for rows in (1, 2, 1, 2, 1):
+        function(np.ones((rows, 64)))
+    assert (count, counts["calls"], layer.calls, len(log)) == (2, 2, 2, 2)
+
+
+def test_lists_dicts_and_objects_as_arguments_are_what_they_are():
+    single, double = np.ones(3, "float32"), np.full(3, 2.0)
+    first, second = sg.jit(lambda pair: [x * 2 for x in pair])([single, double])
+    assert (first.dtype, second.dtype, second[0]) == ("float32", "float64", 4)
+
+    def function(x, parts, settings, factors):
+        return {"y": (x * factors[0] + parts["a"][1]) * settings.w, "rest": [len(factors), (x + 1, None)]}
+
+    traced = sg.jit(function)
+    for turn in range(4):
+        arguments = (
+            single,
+            {"a": (double, single * turn)},
+            Slotted(single + turn),
+            [0.5 * turn] * (1 + turn // 2),
+        )
+        found, expected = traced(*arguments), function(*arguments)
+        np.testing.assert_equal(found, expected)
+        assert found["y"].dtype == "float32"
+    with pytest.raises(sg.ArgumentError, match="matrix"), pytest.warns(PendingDeprecationWarning):
+        sg.jit(lambda a: a * a)(np.matrix(np.eye(2)))
+
+
+@pytest.mark.parametrize("kind", [float, np.float16, np.float32, np.float64, complex, np.complex64])
+@pytest.mark.parametrize("wrap", [tuple, list, lambda x: dict(enumerate(x))])
+def test_zeros_keep_their_signs(kind, wrap):
+    traced = sg.jit(lambda x, by: x * by[0])
+    for zero in (0.0, -0.0, 0.0, -0.0):
+        assert np.signbit(traced(np.ones(1), wrap([kind(zero)])).real) == np.signbit(zero)
+
+
+WITH_A_NUMBER = {
+    "scaled": lambda x, t: x + 0.5 * t * x / (1 + t**2),
+    "branch": lambda x, t: x * t if t > 0 else x - t,
+    "math": lambda x, t: x * math.cos(t) + math.sqrt(abs(float(t))),
+    "ufunc": lambda x, t: np.exp(-t) * x,
+    "least": lambda x, t: x * min(t, 3),
+    "clip": lambda x, t: np.clip(x, -abs(t), abs(t)) + np.where(x > t, t, 0),
+    "power": lambda x, t: abs(x) ** (t / 64 + 0.01),
+    "matrix": lambda x, t: x[:, :2] @ np.array([[1, t], [0, 1]]),
+    "with a constant": lambda x, t: x + np.arange(4, dtype="float32") * t,
+    "settled": lambda x, t: x * round(t * 3) + np.linspace(0, t, 4),
+    "index": lambda x, t: x[..., round(t) % 4] + x[int(t) % 3, None, :3],
+    "operators": lambda x, t: sg.layer_norm(sg.maximum(x, t), eps=abs(t)) + sg.attention(x, x, x, scale=t),
+    "factors": lambda x, t: sg.blas.gemm_batch(x, x.T, alpha=t),
+}
+
+
+@pytest.mark.parametrize("source", ["argument", "keyword", "attribute", "a method's global"])
+@pytest.mark.parametrize("name", WITH_A_NUMBER)
+def test_a_number_that_changes_costs_no_plan_and_no_compile(name, source):
+    body, holder, x = WITH_A_NUMBER[name], Layer(None), normals((3, 4), "float32")
+
+    class Model:
+        def step(self, x):
+            return body(x, SCALE)
+
+    function = {
+        "attribute": lambda x, t: body(x, holder.rate),
+        "a method's global": lambda x, t: Model().step(x),
+    }.get(source, body)
+    traced = sg.jit(function)
+
+    def check(t):
+        holder.rate = globals()["SCALE"] = t
+        found = traced(x, t=t) if source == "keyword" else traced(x, t)
+        np.testing.assert_allclose(found, function(x, t), rtol=1e-4, atol=1e-5, strict=True)
+
+    numbers = np.random.default_rng(0).uniform(-4, 4, 70).tolist()
+    for t in numbers[:60]:
+        check(t)
+    with plans_and_compiles() as count:
+        for t in numbers[60:]:
+            check(t)
+    assert count() == 0
+
+
+def test_whole_numbers_keep_numpys_rules_once_they_are_inputs():
+    def function(x, n):
+        return x + n, x < n * 1000, x[n % 3], x.sum(n % 2), n // 2
+
+    traced, x = sg.jit(function), np.arange(9, dtype="int8").reshape(3, 3)
+    for n in (1, 2, 3, -100, 100, 4, True):
+        for found, expected in zip(traced(x, n), function(x, n), strict=True):
+            np.testing.assert_array_equal(found, expected, strict=True)
+    with pytest.raises(sg.DTypeError, match="300 is outside"):
+        traced(x, 300)
+    divide = sg.jit(lambda x, n: x * (1 / n))
+    assert [divide(np.ones(1), n).item() for n in (1, 2, 4)] == [1, 0.5, 0.25]
+    with pytest.raises(ZeroDivisionError):
+        divide(np.ones(1), 0)
+
+
+def test_a_traced_epilogue_follows_what_it_captures():
+    one, bias = np.ones((1, 1)), np.zeros(1)
+    epilogue = sg.jit(lambda y: y + bias)
+    for bias[0] in (1, 2, 2):
+        assert sg.grouped_matmul([one], [one], epilogue=epilogue)[0] == 1 + bias[0]
+
+
+def test_other_threads_see_their_own_weights_while_a_function_is_traced():
+    w = np.eye(64)
+    layer, requests, answers = Layer(w), queue.SimpleQueue(), queue.SimpleQueue()
+    threading.Thread(target=lambda: answers.put(requests.get() and layer.w is w)).start()
+
+    def function(x):
+        requests.put(True)
+        return layer(x) * answers.get()
+
+    assert sg.jit(function)(np.ones(64)).all()
+
+
+def test_traces_keep_neither_instances_nor_weights_that_were_replaced():
+    class Model(Layer):
+        forward = sg.jit(Layer.__call__)
+
+    for make in (np.array, sg.pack):
+        model = Model(make(np.eye(64)))
+        model.forward(np.ones(64))
+        references = weakref.ref(model), weakref.ref(model.w)
+        del model
+        gc.collect()
+        assert all(reference() is None for reference in references)
+
+
+@pytest.mark.cpu_only
+@pytest.mark.parametrize(
+    "body", ["x @ w", "x @ packed", "x @ np.asarray(w).T.copy()", "x @ np.full((2048, 2048), 2, 'f')"]
+)
+def test_weights_are_held_once_however_many_shapes_are_traced(body):
+    code = f"""
+        from support import resident_mib
+        w = np.ones((2048, 2048), "f")
+        packed, function = sg.pack(w), sg.jit(lambda x: {body})
+        for rows in range(1, 41):
+            function(w[:rows])
+            if rows == 3:
+                before = resident_mib()
+        print(resident_mib() - before)
+    """
+    assert float(python(code)) < 64
