@@ -87,10 +87,12 @@ def _multiply(v: Vectors, x: Value, y: Value) -> Value:
 def _divide(v: Vectors, x: Value, y: Value) -> Value:
     if v.parts == 1:
         return x / y
-    # Scaling by the larger part keeps the squares in range.
-    size = maths.intrinsic("fabs", y)
-    scale = maths.at_least(v.part(size, 0), v.part(size, 1))
-    real, imaginary = v.part(y / scale, 0), v.part(y / scale, 1)
+    # Scaling by the larger part keeps the squares in range. That part becomes 1 or -1, even if infinite.
+    size, unit = maths.intrinsic("fabs", y), maths.intrinsic("copysign", y.function.value(1, y.type), y)
+    is_flat = v.part(size, 0) >= v.part(size, 1)
+    scale = choose(is_flat, v.part(size, 0), v.part(size, 1))
+    real = choose(is_flat, v.part(unit, 0), v.part(y / scale, 0))
+    imaginary = choose(is_flat, v.part(y / scale, 1), v.part(unit, 1))
     quotient = (real * x - imaginary * v.turned(x, 1)) / (real * real + imaginary * imaginary) / scale
     return choose(scale.compare("eq", 0), x / scale, quotient)
 

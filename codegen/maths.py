@@ -190,6 +190,27 @@ def _log_parts(x: Value) -> tuple[Value, Value]:
     return n.cast("trunc", Type("i32", x.type.lanes)).cast("sitofp", x.type), m
 
 
+def frexp(x: Value) -> tuple[Value, Value]:
+    """A fraction from 1/2 up to 1, and its exponent as a float. Zeros, infinities and NaN are kept."""
+    form, size = _format(x), intrinsic("fabs", x)
+    subnormal = size < 2.0 ** (1 - form.bias)
+    bits = _bits(choose(subnormal, x * 2.0**form.mantissa, x))
+    n = (bits.shifted("lshr", form.mantissa) & 2 * form.bias + 1) - (form.bias - 1)
+    fraction = (bits - n.shifted("shl", form.mantissa)).cast("bitcast", x.type)
+    exponent = n.cast("trunc", Type("i32", x.type.lanes)).cast("sitofp", x.type)
+    is_usual = (size > 0) & (size < math.inf)
+    return choose(is_usual, fraction, x), choose(subnormal, exponent - form.mantissa, exponent)
+
+
+def ldexp(x: Value, exponent: Value) -> Value:
+    """x 2**exponent, for a whole float. Two half steps reach the subnormal and the largest results."""
+    limit = 2 * (_format(x).bias - 1)
+    n = at_most(at_least(exponent, -limit), limit).cast("fptosi", Type("i32", x.type.lanes))
+    n = n.cast("sext", _bits(x).type)
+    half = n.shifted("ashr", 1)
+    return x * _power_of_two(half, x) * _power_of_two(n - half, x)
+
+
 def log(x: Value) -> Value:
     """Within 2 epsilon, relative. With x = 2**n m, log m = 2 atanh((m - 1) / (m + 1))."""
     f, form = x.function, _format(x)

@@ -2,13 +2,16 @@
 
 import math
 import operator
+import sys
 from collections.abc import Callable, Mapping
 from numbers import Integral, Real
+from types import FrameType
 from typing import Any, NamedTuple, TypeAlias
 
 from .errors import ShapeError
 
 MAX_TEXT = 2000
+_PACKAGE = __name__.partition(".")[0] + "."
 
 
 class UndecidableError(ShapeError):
@@ -107,6 +110,34 @@ class Symbol(str):
     def __mod__(self, other: Any) -> Any:
         return self - self // other * other
 
+    # Our own rules compare formulas. A user's code means the values, which may not be known yet.
+    def __eq__(self, other: Any) -> Any:
+        is_same = str.__eq__(self, other)
+        if is_same is True or _is_ours(sys._getframe(1)) or not isinstance(other, Symbol | Real):
+            return is_same
+        return not self._is_surely_not(other)
+
+    def __ne__(self, other: Any) -> Any:
+        differs = str.__ne__(self, other)
+        if differs is False or _is_ours(sys._getframe(1)) or not isinstance(other, Symbol | Real):
+            return differs
+        return self._is_surely_not(other)
+
+    def __bool__(self) -> bool:
+        return _is_ours(sys._getframe(1)) or self._is_surely_not(0)
+
+    __hash__ = str.__hash__
+    __array_priority__ = 1  # so that NumPy's integers leave comparisons to this
+
+    def _is_surely_not(self, other: Any) -> bool:
+        """Or else it raises."""
+        if not isinstance(other, Symbol) and not float(other).is_integer():
+            return True
+        difference = self - (other if isinstance(other, Symbol) else int(other))
+        if surely_at_least(difference, 1) or surely_at_least(-1, difference):
+            return True
+        raise UndecidableError(f"whether {self} equals {other} is known only at call time")
+
     # Text has an order too, which would silently give nonsense here.
     def __ge__(self, other: Any) -> Any:
         if not self._combines_with(other):
@@ -130,6 +161,10 @@ class Symbol(str):
 Size: TypeAlias = int | Symbol
 
 
+def _is_ours(frame: FrameType) -> bool:
+    return bool(frame.f_globals.get("__name__", "").startswith(_PACKAGE))
+
+
 def evaluate(size: Size, sizes: Mapping[str, int]) -> int:
     return size.value(sizes) if isinstance(size, Symbol) else size
 
@@ -144,6 +179,8 @@ def surely_at_least(left: Size, right: Size) -> bool:
 def least(left: Size, right: Size) -> Size:
     if surely_at_least(left, right) or surely_at_least(right, left):
         return right if surely_at_least(left, right) else left
+    if merged := _merged("min", left, right):
+        return least(*merged)
     nonnegative = surely_at_least(left, 0) and surely_at_least(right, 0)
     return _opaque(f"min({left},{right})", nonnegative, "min", left, right)
 
@@ -151,8 +188,22 @@ def least(left: Size, right: Size) -> Size:
 def greatest(left: Size, right: Size) -> Size:
     if surely_at_least(left, right) or surely_at_least(right, left):
         return left if surely_at_least(left, right) else right
+    if merged := _merged("max", left, right):
+        return greatest(*merged)
     nonnegative = surely_at_least(left, 0) or surely_at_least(right, 0)
     return _opaque(f"max({left},{right})", nonnegative, "max", left, right)
+
+
+def _merged(function: str, left: Size, right: Size) -> tuple[Size, int] | None:
+    """For min(min(x, a) + k, b) with numbers a, k and b: the arguments of one min that equals it."""
+    terms = dict(_terms(left))
+    shift = terms.pop((), 0)
+    if not isinstance(right, int) or [(len(factors), scale) for factors, scale in terms.items()] != [(1, 1)]:
+        return None
+    ((inner,),) = terms
+    if inner.function != function or not isinstance(bound := inner.arguments[1], int):
+        return None
+    return operator.add(inner.arguments[0], shift), _ON_NUMBERS[function](bound + shift, right)
 
 
 def quotient(dividend: Size, divisor: Size) -> Size:

@@ -113,9 +113,20 @@ def spelled_out(
         rows, columns = (q.graph.range(0, size, 1) for size in scores.shape[-2:])
         scores = pointwise.apply("where", rows[:, None] >= columns, scores, -math.inf)
     weights = lines.softmax(scores, -1, blanks)
-    result = products.matmul(weights, v)
+    result = (
+        _weighted_sum(weights, v) if (masks or causal) and blanks == "empty" else products.matmul(weights, v)
+    )
     return [
         product,
         weights,
         result if groups == 1 else layout.reshape(result, (*result.shape[:-4], heads, *result.shape[-2:])),
     ]
+
+
+def _weighted_sum(weights: Value, v: Value) -> Value:
+    """Values that are not finite reach only the queries that see one. A product would keep 0 times NaN."""
+    is_finite = abs(v) < math.inf
+    result = products.matmul(weights, pointwise.apply("where", is_finite, v, 0))
+    others = pointwise.apply("where", is_finite, 0, v)
+    sees_one = ((weights != 0) & ~is_finite.min(-1)[..., None, :]).max(-1, keepdims=True)
+    return result + pointwise.apply("where", sees_one, others.sum(-2, keepdims=True), 0)

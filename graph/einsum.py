@@ -15,7 +15,7 @@ import numpy as np
 
 from ..core.dtypes import FLOAT32, SHORT_FLOATS, DType, promoted
 from ..core.errors import ArgumentError, ShapeError
-from ..core.sizes import MAX_RANK, show
+from ..core.sizes import MAX_ELEMENTS, MAX_RANK, show
 from ..core.symbols import Size
 from . import layout, pointwise, products
 from .value import Value
@@ -153,10 +153,12 @@ def _order(terms: Sequence[Term], output: str) -> list[tuple[int, ...]]:
     subscripts = f"{','.join(term.labels for term in terms)}->{_among(output, list(labels))}".translate(
         letters
     )
-    shapes = (
-        [min(max(term.guess(label), 1), 2 ** (56 // len(term.labels))) for label in term.labels]
-        for term in terms
-    )
+    sizes = {label: term.size(label) for term in terms for label in term.labels}
+    for typical in (_TYPICAL_SIZE, 2, 1):  # NumPy must be able to describe an array of each shape
+        guesses = {label: max(size, 1) if isinstance(size, int) else typical for label, size in sizes.items()}
+        shapes = [[guesses[label] for label in term.labels] for term in terms]
+        if max(map(math.prod, shapes)) <= MAX_ELEMENTS:
+            break
     hollow = (np.broadcast_to(np.int8(0), shape) for shape in shapes)
     method = "optimal" if len(terms) <= _MOST_SEARCHED else "greedy"
     return np.einsum_path(subscripts, *hollow, optimize=(method, 2**62))[0][1:]

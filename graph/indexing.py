@@ -7,12 +7,10 @@ import numpy as np
 
 from ..core.dtypes import promoted
 from ..core.errors import ArgumentError, DTypeError, ShapeError
-from ..core.sizes import as_shape, show
+from ..core.sizes import MAX_ELEMENTS, as_shape, show
 from ..core.symbols import Size, Symbol, greatest, least, quotient, surely_at_least
 from . import layout, pointwise
 from .value import Value
-
-_FAR = 2**31 - 1  # exporters write a bound this large, or larger, to mean the end
 
 
 def subscript(x: Value, key: Any) -> Value:
@@ -63,32 +61,41 @@ def _range(x: Value, size: Size, item: slice) -> tuple[Size, Size, int]:
         taken = range(int(size))[item]
         return (taken.start if taken else 0), len(taken), taken.step if len(taken) > 1 else 1
 
-    def position(bound: Any, default: Size) -> Size:
+    if step > 0:
+        return *_forwards(x, size, item.start, item.stop, int(step)), int(step)
+    first, last = (None if bound is None else -1 - _whole(bound) for bound in (item.start, item.stop))
+    start, length = _forwards(x, size, first, last, -int(step))  # along the reversed axis
+    return size - 1 - start, length, int(step)
+
+
+def _whole(bound: Any) -> Size:
+    return bound if isinstance(bound, Symbol) else int(bound)
+
+
+def _forwards(x: Value, size: Size, first: Any, last: Any, step: int) -> tuple[Size, Size]:
+    """The start and the length. The size is in the length's formula only once, where that is possible."""
+
+    def position(bound: Any) -> Size:
         """Counted from the front, and not yet clipped."""
-        if bound is None:
-            return default
-        if not isinstance(bound, Symbol):
-            bound = int(bound)
-            return size if bound >= _FAR else -1 if bound <= -_FAR else size + bound if bound < 0 else bound
+        if not isinstance(bound := _whole(bound), Symbol):
+            return (
+                size if bound >= MAX_ELEMENTS else -1 if bound < -MAX_ELEMENTS else bound + size * (bound < 0)
+            )
         from_the_end: Any = least(greatest(-bound, 0), 1)  # 1 if the bound is negative, else 0
         counted: Size = bound + size * from_the_end
         return counted
 
-    step = int(step)
-    if step < 0:
-        start, stop = least(position(item.start, size), size - 1), greatest(position(item.stop, -1), -1)
-        return start, greatest(quotient(start - stop - step - 1, -step), 0), step
-    start, stop = position(item.start, 0), least(position(item.stop, size), size)
-    if (
-        start == size - 1 and stop == size and isinstance(size, Symbol)
-    ):  # the last one: users expect a length of 1
+    start = 0 if first is None else position(first)
+    stop = size if last is None else least(position(last), size)
+    # Users expect the first element alone, and the last, to have a length of 1.
+    if isinstance(size, Symbol) and (start, stop) == (size - 1, size):
         x.graph.require(size, ">=", 1, "a slice of the last element")
-        return start, 1, 1
-    if start == 0 and item.stop == 1:  # and so they do of the first
+        return start, 1
+    if start == 0 and last is not None and _whole(last) == 1:
         x.graph.require(size, ">=", 1, "a slice of the first element")
-        return 0, 1, 1
-    start = greatest(start, 0)
-    return start, greatest(quotient(stop - start + step - 1, step), 0), step
+        return 0, 1
+    taken = least(stop, stop - start) if isinstance(stop - start, int) else stop - greatest(start, 0)
+    return greatest(start, 0), greatest(quotient(taken + step - 1, step), 0)
 
 
 def gather(x: Value, indices: Sequence[Value], axis: int, aligned: bool = False) -> Value:

@@ -246,4 +246,7 @@ def _attention(
         )
     if causal:
         scores = np.where(np.tri(scores.shape[-2], scores.shape[-1]) > 0, scores, -np.inf)
-    return _softmax(scores, -1, blanks) @ v
+    weights = _softmax(scores, -1, blanks)
+    if blanks != "empty" or np.isfinite(v).all():
+        return weights @ v
+    return np.where(scores[..., None] == -np.inf, 0, weights[..., None] * v[..., None, :, :]).sum(-2)

@@ -42,9 +42,10 @@ class LineJobs:
         inputs, extras = ([x.stretched(like) for x in tensors] for tensors in (inputs, extras))
         problem = self._problem(self.kind, before, after, [*inputs, *extras], result, axis)
         fused = [member.op for member in region.members if member is not node]
+        may_overflow = self.kind == "prod" and node.dtype.kind == "f"  # in a part, and not in the whole
         if not self.jobs.choose(self.name, node.op, problem, region).winner.generated:
             self._by_library(before, after, inputs, extras, result)
-        elif node.op == "reduce" and (size := _part_size(problem)):
+        elif node.op == "reduce" and not may_overflow and (size := _part_size(problem)):
             self._in_parts(problem, inputs, result, size, fused)
         else:
             self.jobs.append(

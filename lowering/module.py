@@ -12,6 +12,7 @@ from ..core.errors import ArgumentError, UnavailableError, unknown
 from ..core.sizes import show
 from ..core.target import Target, TargetLike
 from ..graph.ir import Graph
+from ..graph.value import Value
 from ..runtime import loader
 from ..strategy.explanation import Explanation
 from . import explaining, forecast, libraries, linker, saving
@@ -104,11 +105,11 @@ class Module:
     @property
     def inputs(self) -> dict[str, tuple[tuple[int | str, ...], str]]:
         """The shape and dtype of each, by name."""
-        return {name: (value.shape, value.dtype.name) for name, value in self._planner.inputs.items()}
+        return _described(self._planner.inputs)
 
     @property
     def outputs(self) -> dict[str, tuple[tuple[int | str, ...], str]]:
-        return {name: (value.shape, value.dtype.name) for name, value in self._planner.outputs.items()}
+        return _described(self._planner.outputs)
 
     def explain(self, /, **sizes: int) -> Explanation:
         """Every candidate for every node, and why it won or lost, at these values of the named sizes."""
@@ -147,6 +148,14 @@ class Module:
             for values in (self.inputs, self.outputs)
         )
         return f"<Module ({inputs}) -> ({outputs}) for {self.target}>"
+
+
+def _described(values: Mapping[str, Value]) -> dict[str, tuple[tuple[int | str, ...], str]]:
+    """A named size is just its text."""
+    return {
+        name: (tuple(size if isinstance(size, int) else str(size) for size in value.shape), value.dtype.name)
+        for name, value in values.items()
+    }
 
 
 def _refuse(message: str) -> Callable[..., None]:

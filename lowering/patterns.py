@@ -5,8 +5,10 @@ Each rule is given a node whose operands are already simplified, and gives its r
 
 import math
 from collections.abc import Callable, Iterator
-from typing import Any
 
+import numpy as np
+
+from ..core.dtypes import DType
 from ..graph import attention, layout, lines, pointwise
 from ..graph.pointwise import scalar
 from ..graph.value import Value
@@ -14,15 +16,20 @@ from ..graph.value import Value
 _MOST_FACTORS = 6
 
 
-def _close(number: Any, expected: float) -> bool:
-    """As close as a constant written in single precision."""
-    return number is not None and abs(number - expected) <= 2e-7 * abs(expected)
+def _close(number: float, expected: float, dtype: DType) -> bool:
+    """As close as rounding to this dtype leaves a constant, or a product of two or three."""
+    return abs(number - expected) <= 1.75 * float(np.finfo(dtype).eps) * abs(expected)
 
 
 def _either_way(node: Value, op: str) -> Iterator[tuple[Value, Value]]:
     if node.op == op:
         left, right = node.operands
         yield from ((left, right), (right, left))
+
+
+def _is_moderate(factor: float) -> bool:
+    """Whether applying it sooner or later leaves all but the most extreme operands in range."""
+    return 2**-16 <= abs(factor) <= 2**16
 
 
 def _scaled(node: Value) -> tuple[float, Value]:
@@ -33,7 +40,9 @@ def _scaled(node: Value) -> tuple[float, Value]:
         if node.op == "divide" and (divisor := scalar(node.operands[1])):
             options.append((node.operands[0], 1 / divisor))
         usable = [
-            (x, c) for x, c in options if isinstance(c, float) and math.isfinite(c) and x.shape == node.shape
+            (x, c)
+            for x, c in options
+            if isinstance(c, float) and _is_moderate(factor * c) and x.shape == node.shape
         ]
         if not usable:
             break
@@ -60,7 +69,7 @@ def _factors(node: Value, whole: Value | None = None) -> tuple[float, list[Value
 
 def _is_power(node: Value, x: Value, number: float, power: int) -> bool:
     factor, found = _factors(node, x)
-    return _close(factor, number) and len(found) == power and all(item is x for item in found)
+    return _close(factor, number, node.dtype) and len(found) == power and all(item is x for item in found)
 
 
 def _gelu_argument(gate: Value) -> tuple[str, Value] | None:
@@ -76,7 +85,7 @@ def _gelu_argument(gate: Value) -> tuple[str, Value] | None:
         else:
             slope, cubic = _scaled(inner)
             for x, rest in _either_way(cubic, "add"):
-                if _close(slope, math.sqrt(2 / math.pi)) and _is_power(rest, x, 0.044715, 3):
+                if _close(slope, math.sqrt(2 / math.pi), gate.dtype) and _is_power(rest, x, 0.044715, 3):
                     return "gelu_tanh", x
     return None
 
@@ -184,7 +193,9 @@ def _ungrouped(q: Value, k: Value, v: Value) -> list[Value]:
         if repeated.op != "broadcast" or repeated.ndim != x.ndim + 1 or x.ndim < 3:
             return [k, v]
         (source,) = repeated.operands
-        if source.shape != (*x.shape[:-3], repeated.shape[-4], 1, *x.shape[-2:]):
+        heads, copies = repeated.shape[-4:-2]
+        expected = ((*x.shape[:-3], heads, count, *x.shape[-2:]) for count in (1, copies))
+        if (source.shape, repeated.shape) != tuple(expected):
             return [k, v]
         sources.append(layout.squeeze(source, -3))
     shares = (

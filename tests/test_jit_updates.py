@@ -16,15 +16,13 @@ def outcomes(function, *arrays):
     """Of the plain function and the traced one, twice each: the results, and what the arguments then hold."""
     for call in (function, sg.jit(function)):
         own = [array.copy(order="K") for array in arrays]
-        yield [np.array(call(*own)) for _ in range(2)], own
+        yield [np.array(call(*own), float) for _ in range(2)], own
 
 
 def check(function, *arrays):
     (expected, left), (found, also_left) = outcomes(function, *arrays)
     for ours, theirs in zip((*found, *also_left), (*expected, *left), strict=True):
-        np.testing.assert_allclose(
-            ours, theirs, rtol=1e-6, atol=1e-9, strict=True
-        ) if theirs.dtype != object else None
+        np.testing.assert_allclose(ours, theirs, rtol=1e-6, atol=1e-9, strict=True)
 
 
 def through_a_column(x):

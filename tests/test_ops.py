@@ -247,7 +247,7 @@ def test_transposed_operands_of_every_size_of_element(dtype):
             np.testing.assert_array_equal(sg.where(mask, view, other), np.where(mask, view, other))
 
 
-@pytest.mark.parametrize("kind", ["sum", "mean", "max", "prod"])
+@pytest.mark.parametrize("kind", ["sum", "mean", "max"])
 def test_long_reductions_go_in_parts_with_the_same_bits_on_any_threads(kind):
     for shape, axis in (((2, 2**17 + 5), 1), ((2**16,), None), ((2, 1100, 300), 1), ((2**17, 3), 0)):
         x = 1 + normals(shape, "float32") / 1e4
@@ -255,9 +255,7 @@ def test_long_reductions_go_in_parts_with_the_same_bits_on_any_threads(kind):
         assert "y0.parts" in [node.name for node in sg.explain(graph).nodes]
         results = [sg.set_num_threads(threads) or sg.compile(graph)(x) for threads in (1, 3)]
         assert results[0].tobytes() == results[1].tobytes()
-        assert_close(
-            results[0], np.asarray(getattr(x.astype(float), kind)(axis), "f4"), 3000 if kind == "prod" else 2
-        )
+        assert_close(results[0], np.asarray(getattr(x.astype(float), kind)(axis), "f4"), 2)
 
 
 def test_a_sum_of_halves_over_several_axes_widens_them_as_it_goes():

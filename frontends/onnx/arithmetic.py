@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ...core.dtypes import widened
+from ...core.dtypes import DType, widened
 from ...graph import indexing, layout, lines, pointwise
 from ...graph.pointwise import apply
 from ...graph.value import Value
@@ -85,10 +85,24 @@ CONVERTERS.update(dict.fromkeys(_COMPOSED, lambda node: _COMPOSED[node.op](node[
 def power(node: Node) -> Value:
     """The result has the base's type."""
     x, y = node.inputs
-    if widened(x.dtype).kind == "f":
-        wide = y if y.dtype == x.dtype else y.astype(widened(x.dtype))
-        return pointwise.narrow(x**wide, x.dtype)
-    return (x**y).astype(x.dtype)
+    dtype = widened(x.dtype)
+    if dtype.kind != "f":  # a signed type with uint64 would promote to a float
+        return (x ** (y.astype(np.int64) if y.dtype == np.uint64 and x.dtype != y.dtype else y)).astype(
+            x.dtype
+        )
+    fits = np.can_cast(widened(y.dtype), dtype) and y.dtype not in (np.int64, np.uint64)
+    if fits or _is_exact(pointwise.scalar(y), dtype):
+        return pointwise.narrow(x ** (y if y.dtype == x.dtype else y.astype(dtype)), x.dtype)
+    base, exponent = x.astype(float), y.astype(float)
+    if y.dtype.kind == "f":
+        return (base**exponent).astype(x.dtype)
+    # Above 2**53 a float has forgotten whether it is odd.
+    size, is_negative = abs(base) ** exponent, (base < 0) | (1 / base < 0)
+    return _where(is_negative & ((y & 1) == 1), -size, size).astype(x.dtype)
+
+
+def _is_exact(number: float | None, dtype: DType) -> bool:
+    return number is not None and abs(number) < 2**24 and float(dtype.type(number)) == number
 
 
 @converts("IsInf")

@@ -13,6 +13,7 @@ from ...graph import indexing, layout, pointwise
 from ...graph.value import Value
 from .node import Node, converts
 
+_ENDS_IN_32_BITS = (2**31 - 1, -(2**31) + 1, -(2**31))
 _PLAIN_CONSTANTS = {"value_float": "f4", "value_floats": "f4", "value_int": "i8", "value_ints": "i8"}
 
 
@@ -115,6 +116,9 @@ def slices(node: Node) -> Value:
     axes, steps = node.numbers(3) or range(len(starts)), node.numbers(4) or [1] * len(starts)
     for axis, start, stop, step in zip(axes, starts, stops, steps, strict=True):
         size = x.shape[axis]
+        if isinstance(size, str) and stop in _ENDS_IN_32_BITS:  # as the end, it leaves a simpler formula
+            node.graph.require(2**31 - 2, ">=", size, "a slice whose end is the largest int32")
+            stop *= 2**31
         # Going backwards from before the start, ONNX takes the first element and Python none.
         if step < 0 and isinstance(start, int) and start < -1:
             start = greatest(size + start, 0)

@@ -1,5 +1,6 @@
 """What both forms share: the schedule, the running softmax and the product with V."""
 
+import math
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -8,7 +9,7 @@ from typing import NamedTuple
 from ...codegen import maths
 from ...codegen.builder import Function
 from ...codegen.kernel import Frame, Kernel, Launch
-from ...codegen.values import Index, Value, ceil_div, choose, minimum
+from ...codegen.values import Index, Value, ceil_div, equal, minimum
 from ...codegen.vectors import Vectors
 from ...core.cpus import CPU
 from ..lines.normalising import finite_or_zero, scaled, softmax_scale
@@ -18,9 +19,11 @@ from ..problem import Attention, count
 from ..shapes import PORTS, general_width, ladder
 from ..tile import each_tile, multiply_panels, pieces, tile_count
 from ..worklist import Blocks, Worklist, batch_arguments
+from . import careful
 
 STRIP_VECTORS = 2
 BLOCK_KEYS = 64
+SPAN_KEYS = 64 * BLOCK_KEYS  # among very many, those that are summed apart
 
 
 class Schedule(NamedTuple):
@@ -35,6 +38,7 @@ class Schedule(NamedTuple):
     blanks: str
     block: Index  # keys
     task_queries: Index
+    spans_offset: Index | None  # in the scratch, of the totals that very many keys need
     blocks: Blocks
 
 
@@ -47,12 +51,16 @@ def launch_form(form: type["Form"], problem: Attention, cpu: CPU, strip: int, st
     layouts = (q, k, v, *(mask if mask.row_stride else mask._replace(row_stride=0) for mask in masks), out)
     sizes = late(p.queries), late(p.keys), p.depth, p.value_depth
     settings, cut = (p.scale, p.causal, p.hidden, p.blanks), (late(block), late(strip * strips_in_task))
-    schedule, arguments = separate(Schedule(*sizes, layouts, *settings, *cut, Blocks(late(tasks), 1)))
     pairs = items * ceil_div(p.queries, strip) * max(strip, 4) * p.keys / (2 if p.causal else 1)
     cycles = pairs * ((p.depth + p.value_depth) / PORTS + 6) / width
     rows = (1 + len(masks)) * BLOCK_KEYS + strips_in_task * (p.depth + 2)
     columns = p.value_depth + value_strip(cpu, width) + (k.dtype != p.dtype) * (p.depth + width)
     scratch = (rows * STRIP_VECTORS * width + BLOCK_KEYS * columns) * size
+    spans_offset = late(scratch) if p.keys > 2 * SPAN_KEYS else None
+    scratch += strip * strips_in_task * careful.row_bytes(cpu, p.value_depth) if spans_offset else 0
+    schedule, arguments = separate(
+        Schedule(*sizes, layouts, *settings, *cut, spans_offset, Blocks(late(tasks), 1))
+    )
     order, arguments = tuple(range(len(layouts))), arguments + batch_arguments(p.axes)
     return Launch(form(schedule), order, arguments, items * tasks, cycles, scratch)
 
@@ -71,7 +79,9 @@ class Form(Kernel):
             matrices = [
                 Matrix(address, *layout) for address, layout in zip(addresses, s.layouts, strict=True)
             ]
-            self._task(Head(f, s, matrices, frame.scratch), task)
+            head = Head(f, s, matrices, frame.scratch)
+            self._task(head, task)
+            head.mend(task * s.task_queries, minimum((task + 1) * s.task_queries, s.queries))
 
     @abstractmethod
     def _task(self, head: "Head", task: Index) -> None: ...
@@ -80,6 +90,7 @@ class Form(Kernel):
 class Block(NamedTuple):
     start: Index
     keys: Index
+    continues: Index  # the result holds the sum of earlier blocks
     last: Index
 
 
@@ -92,15 +103,16 @@ class Head:
         self._scale = self.masks.pop() if s.scale is None else s.scale
         self.dtype = self.out.dtype
         self.vectors = Vectors.widest(f.cpu, self.dtype)
+        self._check = f.variable(
+            f.value(0, self.vectors.type)
+        )  # a sum of the results: it is finite if they are
 
     def scale(self, vectors: Vectors) -> Value | float:
         return self._scale.broadcast(vectors, 0, 0) if isinstance(self._scale, Matrix) else self._scale
 
     def masked(self, scores: Value, masks: Sequence[Value]) -> Value:
         """`masks` holds a vector of each, converted to the scores' type."""
-        for matrix, mask in zip(self.masks, masks, strict=True):
-            scores = choose(mask > 0, scores, self.s.hidden) if matrix.dtype.kind == "b" else scores + mask
-        return scores
+        return careful.masked(scores, self.masks, masks, self.s.hidden)
 
     def advance(
         self, top: Value, total: Value, raised: Value, weigh: Callable[[Value], Value]
@@ -135,7 +147,7 @@ class Head:
         totals = multiply_panels(
             f, vectors, weights, values, height, loads, block.keys, 8 if height > 1 else 2
         )
-        for _ in f.when(block.start > 0):
+        for _ in f.when(block.continues):
             totals.change(
                 lambda i, j, total: maths.fma(
                     load_row(vectors, out.at(i, loads[j][0]), loads[j][1]),
@@ -143,11 +155,46 @@ class Head:
                     total,
                 )
             )
-        for _ in f.when(block.last):
+        for _ in f.when(block.last if self.s.spans_offset is None else False):
             totals.change(
                 lambda i, _, total: scaled(total, factors.at(0, 1).broadcast(vectors, i, 0), self.s.blanks)
             )
+            self._include(*(vector for row in totals.get() for vector in row))
         totals.store(vectors, out, loads)
+
+    def _include(self, *results: Value) -> None:
+        terms = [self._check.get(), *results]
+        while len(terms) > 1:
+            terms = [*terms[2:], terms[0] + terms[1]]
+        self._check.set(terms[0])
+
+    def end_span(self, block: Block, first: Index, queries: Index, tops: Matrix, totals: Matrix) -> None:
+        """After a block. `tops` and `totals` have a column for each of these queries of the task."""
+        f, s = self.f, self.s
+        if s.spans_offset is None:
+            return
+        for _ in f.when(block.last | equal((block.start + block.keys) % SPAN_KEYS, 0)):
+            for lane in f.range(queries):
+                place = (first + lane) % s.task_queries * careful.row_bytes(f.cpu, s.value_depth)
+                sums = careful.WideSums(f, self.scratch + s.spans_offset + place, s.value_depth)
+                out = self.out.at(first + lane, 0)
+                for _ in f.when(block.start < SPAN_KEYS):
+                    sums.clear()
+                sums.add(sums.load(tops.at(0, lane)), sums.load(totals.at(0, lane)), out)
+                self.vectors.narrowed(1).store(
+                    totals.element(0, lane), f.value(0, self.vectors.narrowed(1).type), 1
+                )
+                for _ in f.when(block.last):
+                    sums.finish(out, s.blanks)
+            self._check.set(f.value(math.nan, self.vectors.type))  # so that `mend` looks at them
+
+    def mend(self, first: Index, end: Index) -> None:
+        """Works out again, with care, any of these queries whose result is not finite."""
+        f, s, check = self.f, self.s, self._check.get()
+        for _ in f.when((check - check).compare("ne", 0).any()):
+            operands = careful.Operands(self.q, self.k, self.v, tuple(self.masks), self._scale, self.out)
+            settings = careful.Settings(s.keys, s.depth, s.value_depth, s.causal, s.hidden, s.blanks)
+            f.call_shared(careful.mend, operands, settings, f.value(first), f.value(end), self.scratch)
 
     def value_strips(self, across: int) -> Iterator[tuple[Index, int]]:
         """The first column and the width of each."""
@@ -160,7 +207,8 @@ class Head:
 
     def block(self, start: Index, queries_end: Index) -> Block:
         left = self.seen(queries_end) - start
-        return Block(start, minimum(self.s.block, left), left <= self.s.block)
+        continues = (start if self.s.spans_offset is None else start % SPAN_KEYS) > 0
+        return Block(start, minimum(self.s.block, left), continues, left <= self.s.block)
 
 
 def groups(f: Function, extent: Index, most: int) -> Iterator[tuple[Index, int]]:

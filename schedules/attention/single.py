@@ -74,3 +74,4 @@ class Single(Form):
                 head.add_values(
                     scores, head.v.at(start, column), head.out.at(task, column), factors, 1, size, block
                 )
+            head.end_span(block, task, 1, *(Matrix.dense(x.slot, dtype, 0) for x in (top, total)))

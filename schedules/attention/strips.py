@@ -123,6 +123,7 @@ class StripTask:
                 head.add_values(
                     weights, self._packed_values(column), out, factors.at(row, 0), height, size, block
                 )
+        head.end_span(block, query, queries, state.at(self.s.depth, 0), state.at(self.s.depth + 1, 0))
 
     def _score(
         self, query: Index, q: Matrix, masks: list[Matrix], block: Block, across: int, top: Value

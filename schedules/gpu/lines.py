@@ -70,7 +70,8 @@ class SharedLine(Line):
     team: int
     sums_in_blocks = False
 
-    def walk(self) -> Iterator[tuple[Index, Index, Index]]:
+    def walk(self, start: Index = 0, length: Index | None = None) -> Iterator[tuple[Index, Index, Index]]:
+        """Always the whole line."""
         return ((0, at, 1) for at in self.f.range(ptx.thread(self.f) % self.team, self.op.length, self.team))
 
     def joined(self, vectors: Vectors, total: Value, combine: Combine) -> Value:

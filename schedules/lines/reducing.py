@@ -1,20 +1,21 @@
 """Reductions and running sums."""
 
 import math
-from collections.abc import Iterator
 from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
+from ...codegen import maths
 from ...codegen.builder import Variable
 from ...codegen.formulas import FORMULAS
 from ...codegen.values import Index, Value
-from ...codegen.vectors import Vectors, power_of_two
+from ...codegen.vectors import Vectors
 from ...core.dtypes import DType
 from ..matrix import store_row
-from .line import BLOCK, Line, Term
+from .line import BLOCK, Line, Term, in_double
 
+_SINGLES_IN_A_DOUBLE = 6  # factors of float32, whose product float64 always holds
 COMBINERS = {"sum": "add", "mean": "add", "prod": "multiply", "max": "maximum", "min": "minimum"}
 
 
@@ -28,23 +29,24 @@ class Band(NamedTuple):
 def total_dtype(kind: str, dtype: DType) -> DType:
     """The totals of single precision are kept in double."""
     rounds = dtype.kind in "fc" and kind in ("sum", "mean", "prod", "cumsum")
-    return np.promote_types(dtype, np.float64) if rounds else dtype
+    return in_double(dtype) if rounds else dtype
 
 
 def accumulate(line: Line, band: Band | None) -> None:
     f, kind, dtype = line.f, line.op.kind, line.vectors.dtype
-    wide = Vectors(
-        f.cpu, total_dtype(kind, dtype), power_of_two(line.op.period) if line.op.along else line.vectors.width
-    )
+    wide = line.totals(total_dtype(kind, dtype))
     total = f.variable(f.value(_identity(kind, dtype), wide.type))
     for _ in f.when(band.start > 0) if band else ():
         assert band
         total.set(band.carry.load(wide.type))
-    for part in [line.part(band.start, BLOCK)] if band else _parts(line):
-        if kind == "cumsum":
-            _run_on(part, wide, total)
-        else:
-            total.set(FORMULAS[COMBINERS[kind]](wide, total.get(), _combined(part, wide)))
+    part = line.part(band.start, BLOCK) if band else line
+    if kind == "cumsum":
+        _run_on(part, wide, total)
+    elif kind == "prod" and dtype.kind == "f" and band:  # in order, as NumPy does
+        for place in part.walk():
+            total.set(total.get() * _read_as(part, wide)(*place))
+    else:
+        total.set(FORMULAS[COMBINERS[kind]](wide, total.get(), _combined(part, wide)))
     for more in f.branch(band.start + BLOCK < line.op.length if band else False):
         if band and more:
             band.carry.store(total.get())
@@ -56,25 +58,44 @@ def accumulate(line: Line, band: Band | None) -> None:
             store_row(result, line.target, result.convert(whole, wide.dtype), line.lines)
 
 
-def _parts(line: Line) -> Iterator[Line]:
-    step = BLOCK * line.step
-    if line.vectors.dtype.kind in "fc" and line.op.kind in ("sum", "mean") and line.sums_in_blocks:
-        return (line.part(start, step) for start in line.f.range(0, line.op.length, step))
-    return iter([line])
-
-
 def _read_as(line: Line, vectors: Vectors) -> Term:
     return lambda *place: vectors.convert(line.read(*place), line.vectors.dtype)
 
 
 def _combined(line: Line, wide: Vectors) -> Value:
-    kind = line.op.kind
-    vectors = (
-        line.vectors if line.sums_in_blocks and kind != "prod" else line.vectors._replace(dtype=wide.dtype)
+    kind, vectors = line.op.kind, line.vectors
+    if vectors.dtype.kind in "fc" and kind in ("sum", "mean"):
+        totals, total = line.sum(line.read)
+        return wide.convert(total, totals.dtype)
+    if vectors.dtype.kind == "f" and kind == "prod":
+        return _product(line, wide)
+    total = line.fold(
+        vectors, _identity(kind, wide.dtype), partial(FORMULAS[COMBINERS[kind]], vectors), line.read
     )
-    combine = partial(FORMULAS[COMBINERS[kind]], vectors)
-    total = line.fold(vectors, _identity(kind, wide.dtype), combine, _read_as(line, vectors))
-    return wide.convert(vectors.pick(total, range(wide.width)), vectors.dtype)
+    return line.as_totals(vectors, total, wide)
+
+
+def _product(line: Line, wide: Vectors) -> Value:
+    """Exponents are added apart, since a lane's product may leave the range where the whole does not."""
+    f, vectors = line.f, line.vectors._replace(dtype=wide.dtype)
+    fractions, exponents = (f.variable(f.value(start, vectors.type)) for start in (1, 0))
+
+    def normalise() -> None:
+        fraction, exponent = maths.frexp(fractions.get())
+        fractions.set(fraction)
+        exponents.set(exponents.get() + exponent)
+
+    has_room = line.sums_in_blocks and line.vectors.dtype != wide.dtype
+    for block in line.blocks(_SINGLES_IN_A_DOUBLE) if has_room else [()]:
+        for place in line.walk(*block):
+            line.update(vectors, fractions, fractions.get() * _read_as(line, vectors)(*place), place[2])
+            if not has_room:
+                normalise()
+        if has_room:
+            normalise()
+    fraction = line.as_totals(vectors, line.joined(vectors, fractions.get(), Value.__mul__), wide)
+    exponent = line.as_totals(vectors, line.joined(vectors, exponents.get(), Value.__add__), wide)
+    return maths.ldexp(fraction, exponent)
 
 
 def _run_on(line: Line, wide: Vectors, total: Variable) -> None:
