@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-soak test-emulated test-exports test-gpu lint bench bench-gpu
+.PHONY: demo test test-soak test-free-threaded test-emulated test-exports test-gpu lint bench bench-gpu
 
 demo: $(VENV)/has-base
 	$(BIN)/python examples/demo.py
@@ -12,6 +12,12 @@ test: lint
 
 test-soak: $(VENV)/has-test
 	SOAK_SECONDS=600 $(BIN)/pytest tests/test_soak.py -s
+
+FREE_THREADED ?= python3.14t
+test-free-threaded:
+	$(FREE_THREADED) -m venv $(VENV)/free-threaded
+	$(VENV)/free-threaded/bin/pip install --quiet --editable . hypothesis pytest
+	RACE_SECONDS=30 $(VENV)/free-threaded/bin/pytest tests/test_free_threading.py tests/test_shortcuts.py tests/test_jit_*.py
 
 # Needs qemu-user, and is slow: LLVM itself is emulated.
 EMULATED_TESTS := $(patsubst %,tests/test_%.py,kernels faults attention maths narrow ops) \

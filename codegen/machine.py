@@ -1,18 +1,19 @@
 """Everything that LLVM itself does: from IR to assembly or object bytes, and from those to callable code."""
 
 import contextlib
+import ctypes
 import functools
 import mmap
 import os
-import signal
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
 import llvmlite.binding as llvm
 
+from ..core import signals
 from ..core.cpus import CPU, GENERIC
 from ..core.errors import OutOfMemoryError, UnavailableError
 from ..core.gpus import REMEDY
@@ -20,6 +21,8 @@ from .maths import LIBDEVICE_PREFIX
 
 llvm.initialize_all_targets()
 llvm.initialize_all_asmprinters()
+Options = ParamSpec("Options")
+Result = TypeVar("Result")
 VERSION = ".".join(map(str, llvm.llvm_version_info))
 
 # Branching to a 32-bit division triples the blocks that LLVM must compile, round code that is never hot.
@@ -30,22 +33,15 @@ lock = threading.RLock()
 os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
 
 
-@contextlib.contextmanager
-def _ctrl_c_deferred() -> Iterator[None]:
-    """Interrupted between two of its lines, llvmlite keeps its own lock or frees an object twice."""
-    handler, deferred = signal.getsignal(signal.SIGINT), []
-    try:
-        if callable(handler):
-            signal.signal(signal.SIGINT, lambda *arguments: deferred.append(arguments))
-    except ValueError:  # only the main thread runs handlers
-        handler = None
-    try:
-        yield
-    finally:
-        if callable(handler):
-            signal.signal(signal.SIGINT, handler)
-            if deferred:
-                handler(*deferred[0])
+def exclusive(function: Callable[Options, Result]) -> Callable[Options, Result]:
+    """Holds the lock and defers signals. If interrupted, llvmlite keeps its lock or frees a thing twice."""
+
+    @functools.wraps(function)
+    def call(*positional: Options.args, **named: Options.kwargs) -> Result:
+        with lock, signals.deferred():
+            return function(*positional, **named)
+
+    return call
 
 
 def _check_room(input_bytes: int) -> None:
@@ -57,6 +53,7 @@ def _check_room(input_bytes: int) -> None:
         raise OutOfMemoryError(f"cannot allocate {size / 2**20:,.0f} MiB for the compiler") from error
 
 
+@exclusive
 def object_code(ir: str, cpu: CPU, opt_level: int) -> bytes:
     """For a GPU it is PTX, which the driver compiles."""
     if cpu.is_gpu:
@@ -65,44 +62,37 @@ def object_code(ir: str, cpu: CPU, opt_level: int) -> bytes:
         return bytes(machine.emit_object(module))
 
 
+@exclusive
 def assembly(ir: str, cpu: CPU, opt_level: int) -> str:
     with _optimised(ir, cpu, opt_level) as (module, machine):
         return str(machine.emit_assembly(module))
 
 
 class LoadedCode:
-    """Object bytes made executable. The code is freed with this object."""
+    """Object bytes made executable. Once this object is gone, the next load frees the code."""
 
+    @exclusive
     def __init__(self, code: bytes, cpu: CPU) -> None:
-        with lock, _ctrl_c_deferred():
-            _check_room(len(code))
-            context = llvm.create_context()
-            empty = llvm.parse_assembly("", context)
-            self._engine = llvm.create_mcjit_compiler(empty, _target_machine(cpu, 0), use_lmm=True)
-            # Other threads may still be running the code when the interpreter exits.
-            weakref.finalize(self, _unload, self._engine, context).atexit = False
-            self._engine.add_object_file(llvm.ObjectFileRef.from_data(code))
-            self._engine.finalize_object()
+        while _dropped:
+            for resource in _resources.pop(_dropped.pop()):
+                resource.close()
+        _check_room(len(code))
+        context = llvm.create_context()
+        empty = llvm.parse_assembly("", context)
+        self._engine = llvm.create_mcjit_compiler(empty, _target_machine(cpu, 0), use_lmm=True)
+        # The collector may come anywhere, and drops what is raised within it, so it runs no Python.
+        _resources[weakref.ref(self, _dropped.append)] = self._engine, context
+        self._engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+        self._engine.finalize_object()
 
+    @exclusive
     def address(self, name: str) -> int:
-        with lock, _ctrl_c_deferred():
-            return int(self._engine.get_global_value_address(name))
+        return int(self._engine.get_global_value_address(name))
 
 
-_unused: list[tuple[Any, Any]] = []
-
-
-def _unload(engine: Any, context: Any) -> None:
-    """The collector calls this wherever it happens to run, so waiting for the lock could deadlock."""
-    _unused.append((engine, context))
-    with _ctrl_c_deferred():
-        if lock.acquire(blocking=False):
-            try:
-                while _unused:
-                    for resource in _unused.pop():
-                        resource.close()
-            finally:
-                lock.release()
+_resources: dict[weakref.ref[LoadedCode], tuple[Any, Any]] = {}
+_dropped: list[weakref.ref[LoadedCode]] = []
+ctypes.pythonapi.Py_IncRef(ctypes.py_object(_resources))  # other threads may be running code as Python exits
 
 
 @contextlib.contextmanager
@@ -110,8 +100,6 @@ def _optimised(ir: str, cpu: CPU, opt_level: int) -> Iterator[tuple[Any, Any]]:
     _check_room(len(ir))
     # LLVM never frees a context's types and constants, so each job has a context of its own.
     with (
-        lock,
-        _ctrl_c_deferred(),
         llvm.create_context() as context,
         llvm.parse_assembly(ir, context) as module,
         _target_machine(cpu, opt_level) as machine,
@@ -131,7 +119,9 @@ def _link_libdevice(module: Any, context: Any, builder: Any) -> None:
 
         path = Path(find_bitcode_lib("device"))
     except (ImportError, RuntimeError) as error:
-        raise UnavailableError(f"libdevice, for trigonometry and powers, was not found. {REMEDY}") from error
+        raise UnavailableError(
+            f"libdevice, for trigonometry and powers, was not found: {error}. {REMEDY}"
+        ) from error
     kernels = {function.name for function in module.functions if not function.is_declaration}
     library = llvm.parse_bitcode(path.read_bytes(), context)
     library.triple, library.data_layout = module.triple, module.data_layout

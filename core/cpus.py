@@ -8,6 +8,7 @@ from typing import ClassVar
 
 import llvmlite.binding as llvm
 
+from . import signals
 from .errors import TargetError, UnavailableError, unknown
 
 # The features that generated code may use, each with those that it builds on. LLVM is told of these
@@ -184,7 +185,8 @@ def _cache_bytes(index: int) -> int | None:
     try:
         size = Path(f"/sys/devices/system/cpu/cpu0/cache/index{index}/size").read_text()
         return int(size.strip().removesuffix("K")) * 1024
-    except (OSError, ValueError):
+    except (OSError, ValueError) as error:
+        signals.raise_if_timeout(error)
         return None
 
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from .errors import ShapeError
 
-MAX_TEXT = 2000
+MAX_TEXT, MAX_DEPTH = 2000, 100
 _PACKAGE = __name__.partition(".")[0] + "."
 
 
@@ -25,6 +25,7 @@ class Factor(NamedTuple):
     nonnegative: bool = True
     function: str | None = None  # one of FUNCTIONS
     arguments: tuple["Size", ...] = ()
+    depth: int = 0  # of functions within functions
 
 
 Terms: TypeAlias = dict[tuple[Factor, ...], int]
@@ -179,8 +180,11 @@ def surely_at_least(left: Size, right: Size) -> bool:
 def least(left: Size, right: Size) -> Size:
     if surely_at_least(left, right) or surely_at_least(right, left):
         return right if surely_at_least(left, right) else left
-    if merged := _merged("min", left, right):
-        return least(*merged)
+    if isinstance(right, int) and (clipped := _as_clipped(left)):
+        function, inner, bound = clipped
+        if function == "min":
+            return least(inner, min(bound, right))
+        return greatest(least(inner, right), min(bound, right))
     nonnegative = surely_at_least(left, 0) and surely_at_least(right, 0)
     return _opaque(f"min({left},{right})", nonnegative, "min", left, right)
 
@@ -188,22 +192,22 @@ def least(left: Size, right: Size) -> Size:
 def greatest(left: Size, right: Size) -> Size:
     if surely_at_least(left, right) or surely_at_least(right, left):
         return left if surely_at_least(left, right) else right
-    if merged := _merged("max", left, right):
-        return greatest(*merged)
+    if isinstance(right, int) and (clipped := _as_clipped(left)) and clipped[0] == "max":
+        return greatest(clipped[1], max(clipped[2], right))
     nonnegative = surely_at_least(left, 0) or surely_at_least(right, 0)
     return _opaque(f"max({left},{right})", nonnegative, "max", left, right)
 
 
-def _merged(function: str, left: Size, right: Size) -> tuple[Size, int] | None:
-    """For min(min(x, a) + k, b) with numbers a, k and b: the arguments of one min that equals it."""
-    terms = dict(_terms(left))
+def _as_clipped(size: Size) -> tuple[str, Size, int] | None:
+    """It as the "min" or "max" of a size and a number, if it is. Nested slices then keep a short formula."""
+    terms = dict(_terms(size))
     shift = terms.pop((), 0)
-    if not isinstance(right, int) or [(len(factors), scale) for factors, scale in terms.items()] != [(1, 1)]:
+    if [(len(factors), scale) for factors, scale in terms.items()] != [(1, 1)]:
         return None
-    ((inner,),) = terms
-    if inner.function != function or not isinstance(bound := inner.arguments[1], int):
+    ((factor,),) = terms
+    if factor.function not in ("min", "max") or not isinstance(bound := factor.arguments[1], int):
         return None
-    return operator.add(inner.arguments[0], shift), _ON_NUMBERS[function](bound + shift, right)
+    return factor.function, operator.add(factor.arguments[0], shift), bound + shift
 
 
 def quotient(dividend: Size, divisor: Size) -> Size:
@@ -250,7 +254,10 @@ _ON_NUMBERS: dict[str, Callable[[int, int], int]] = {"min": min, "max": max, "//
 
 
 def _opaque(text: str, nonnegative: bool, function: str, *arguments: Size) -> Size:
-    return _from_terms({(Factor(text, nonnegative, function, arguments),): 1})
+    inner = (factor.depth for size in arguments for factors in _terms(size) for factor in factors)
+    if (depth := 1 + max(inner, default=0)) > MAX_DEPTH:
+        raise ShapeError(f"a size's formula is nested deeper than the limit of {MAX_DEPTH}")
+    return _from_terms({(Factor(text, nonnegative, function, arguments, depth),): 1})
 
 
 def _terms(size: Any) -> Terms:

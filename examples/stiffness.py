@@ -1,4 +1,4 @@
-"""The stiffness matrices of 5,000 quadrilateral finite elements in plane stress."""
+"""The stiffness matrices of 200,000 quadrilateral finite elements in plane stress."""
 
 import numpy as np
 
@@ -22,7 +22,7 @@ def stiffness(nodes):
     return np.einsum("eqki,kl,eqlj,eq->eij", B, ELASTICITY, B, 1 / area)
 
 
-nodes = CORNERS + np.random.default_rng(0).uniform(-0.3, 0.3, (5000, 4, 2))
+nodes = CORNERS + np.random.default_rng(0).uniform(-0.3, 0.3, (200_000, 4, 2))
 compiled = sg.jit(stiffness)  # np.einsum on graph values is sg.einsum
 K = compiled(nodes)
 

@@ -24,7 +24,7 @@ from ..lowering import saving
 from ..lowering.explaining import explain_sizes
 from ..lowering.module import DEFAULT_BUDGET, compile
 from ..lowering.planner import Planner
-from ..lowering.saving.container import MAGIC, replacing
+from ..lowering.saving.container import replacing
 from ..strategy.explanation import Explanation
 from . import doctor as checkup
 from . import models
@@ -127,7 +127,7 @@ def compile_model(
     """Compile a model, and save it as one file that needs no onnx to load."""
     if size and not tunes:
         raise ArgumentError("--size is for --tune. A saved module serves every size")
-    models.refuse_to_replace(output, "--output", MAGIC)
+    models.refuse_to_replace(output, "--output", models.is_module)
     set_num_threads(threads)
     models.opened(model, target, tunes and (_sizes(size) or True), budget).save(output)
     print(f"Wrote {output}, of {output.stat().st_size / 1e6:.1f} MB.")
@@ -150,7 +150,7 @@ def run(
 ) -> None:
     """Compile a model, run it, and show its results' shapes and its time."""
     set_num_threads(threads)
-    models.refuse_to_replace(output, "--output", b"PK")
+    models.refuse_to_replace(html, "--html", models.is_report)
     report, profile = models.run(model, target, given or [], _sizes(size), output, profiles or bool(html))
     if html:
         _write_page(profile.explanation, html)
@@ -170,7 +170,7 @@ def _show(explanation: Explanation, full: bool, html: Path | None, as_json: bool
 
 
 def _write_page(explanation: Explanation, path: Path) -> None:
-    models.refuse_to_replace(path, "--html", b"<!doctype html")
+    models.refuse_to_replace(path, "--html", models.is_report)
     with replacing(path) as file:
         file.write(explanation.html().encode())
 

@@ -169,7 +169,7 @@ class OpDispatcher(Dispatcher):
 
 @functools.lru_cache(maxsize=16)
 def _linker(target: Target) -> Linker:
-    """All ops share one, and with it their loaded kernels and their arena."""
+    """All ops share one, and with it their loaded kernels."""
     return Linker(target, scalars=True)
 
 

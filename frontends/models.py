@@ -5,20 +5,20 @@ import os
 import time
 import urllib.parse
 import zipfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from ..core import arrays, timing
-from ..core.dtypes import Array
+from ..core.dtypes import Array, DType, widened
 from ..core.errors import ArgumentError, unknown
 from ..core.sizes import show
 from ..graph.ir import display
 from ..lowering import saving
 from ..lowering.module import DEFAULT_BUDGET, Module, compile, load
-from ..lowering.saving.container import replacing
+from ..lowering.saving.container import MAGIC, replacing
 from .onnx import from_onnx
 
 
@@ -40,6 +40,7 @@ def run(
     profiles: bool,
 ) -> tuple[dict[str, Any], Any]:
     """A report, and any profile."""
+    refuse_to_replace(output, "--output", _is_npz, [_input_path(text)[1] for text in files])
     start = time.perf_counter()
     module = opened(path, target)
     compile_seconds = time.perf_counter() - start
@@ -58,7 +59,7 @@ def run(
         raise ArgumentError(f"--size gives {name}={sizes[name]}, but the inputs have {seen[name]}")
     known: dict[Any, int] = {**names, **seen, **sizes}
     inputs = [
-        given[name]
+        _as_declared(given[name], np.dtype(dtype))
         if name in given
         else arrays.made_up(
             name, tuple(x if isinstance(x, int) else known[x] for x in shape), np.dtype(dtype)
@@ -91,15 +92,40 @@ def describe(report: Mapping[str, Any]) -> str:
     return "\n".join([*lines, times])
 
 
-def _read(text: str) -> dict[str, Array]:
+def _input_path(text: str) -> tuple[str, str]:
+    """The input's name, if it is given, and the file."""
     name, _, path = ("", "", text) if os.path.exists(text) or "=" not in text else text.partition("=")
+    return name, path
+
+
+def _read(text: str) -> dict[str, Array]:
+    name, path = _input_path(text)
     try:
-        found = np.load(path)
-        if isinstance(found, np.ndarray) != bool(name):
-            raise ValueError("give an .npy file as NAME=FILE, and an .npz file by itself")
-        return {name: found} if name else dict(found)
-    except (OSError, ValueError, EOFError, zipfile.BadZipFile) as error:
-        raise ArgumentError(f"cannot read the input {path}: {error}") from None
+        with open(path, "rb") as file:
+            found = np.load(file)
+            if isinstance(found, np.ndarray) != bool(name):
+                raise ValueError("give an .npy file as NAME=FILE, and an .npz file by itself")
+            given = {name: found} if name else {urllib.parse.unquote(key): found[key] for key in found}
+    except Exception as error:  # what NumPy, zipfile and zlib raise for a damaged file is of every kind
+        raise ArgumentError(f"cannot read the input {path}: {error or type(error).__name__}") from None
+    for key in (key for key, array in given.items() if not isinstance(array, np.ndarray)):
+        raise ArgumentError(f"cannot read the input {path}: {key!r} is not an array")
+    return given
+
+
+def _as_declared(array: Array, dtype: DType) -> Array:
+    """NumPy's files have no bfloat16, float8 or int4. They hold those as raw bytes, or in a wider type."""
+    if dtype.kind == "V" and array.dtype == np.dtype(f"V{dtype.itemsize}"):
+        return array.view(dtype)
+    if array.dtype == _storable(dtype) and np.array_equal(
+        narrow := array.astype(dtype), array, equal_nan=True
+    ):
+        return narrow
+    return array
+
+
+def _storable(dtype: DType) -> DType:
+    return widened(dtype) if dtype.kind == "V" else dtype
 
 
 def _save(path: Path, results: Mapping[str, Array]) -> None:
@@ -107,16 +133,37 @@ def _save(path: Path, results: Mapping[str, Array]) -> None:
     with replacing(path) as whole, zipfile.ZipFile(whole, "w") as archive:
         for name, array in results.items():
             with archive.open(f"{urllib.parse.quote(name, safe=' :')}.npy", "w", force_zip64=True) as file:
-                np.save(file, array)
+                np.save(file, array.astype(_storable(array.dtype), copy=False))
 
 
-def refuse_to_replace(path: Path | None, option: str, kind: bytes) -> None:
+def refuse_to_replace(
+    path: Path | None, option: str, is_own_kind: Callable[[Path], bool], inputs: Sequence[str] = ()
+) -> None:
     """An output may replace only a file of its own kind, so that a slip of the Tab key loses no model."""
-    with contextlib.suppress(OSError):
-        if path and path.is_file() and path.stat().st_size:
-            with path.open("rb") as file:
-                own = file.read(len(kind)).lower() == kind.lower()
-            if not own:
-                raise ArgumentError(
-                    f"{option} would replace {path}, which is another kind of file. Remove it first"
-                )
+    if not (path and os.path.isfile(path) and path.stat().st_size):
+        return
+    if any(os.path.exists(other) and path.samefile(other) for other in inputs):
+        raise ArgumentError(f"{option} would replace {path}, which is an input")
+    with contextlib.suppress(OSError, ValueError, NotImplementedError, zipfile.BadZipFile):
+        if is_own_kind(path):
+            return
+    raise ArgumentError(f"{option} would replace {path}, which is another kind of file. Remove it first")
+
+
+def _is_npz(path: Path) -> bool:
+    """PyTorch's files are zip archives too."""
+    with zipfile.ZipFile(path) as archive:
+        return all(name.endswith(".npy") for name in archive.namelist()) and _start(path).startswith(b"PK")
+
+
+def is_module(path: Path) -> bool:
+    return _start(path).startswith(MAGIC)
+
+
+def is_report(path: Path) -> bool:
+    return _start(path).startswith(b"<!DOCTYPE html>") and b"<title>stratagemm: " in _start(path)
+
+
+def _start(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return file.read(1024)

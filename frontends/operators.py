@@ -8,6 +8,7 @@ from typing import Any, Protocol, TypeVar
 from numpy.typing import DTypeLike
 
 from ..core import arrays
+from ..core.dtypes import as_dtype, promoted
 from ..core.errors import ArgumentError, Error
 from ..core.target import TargetLike
 from ..graph import attention as attending
@@ -16,12 +17,14 @@ from ..graph import groups, indexing, integers, layout, lines, pointwise, produc
 from ..graph.ir import Graph
 from ..graph.value import Value
 from .dispatch import DEFAULT_TARGET as LLVM
-from .dispatch import call, needed, scalar, weak
+from .dispatch import call, graph_of, needed, parsed, scalar, weak
 from .shortcuts import operator
 from .tracing import numbers
 from .tracing.tracers import Tracer
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+
+_MOST_PIECES = 256
 
 
 @operator
@@ -222,11 +225,20 @@ def take_along_axis(
 def concat(pieces: Sequence[Any], axis: int = 0, *, out: Any = None, target: TargetLike = LLVM) -> Any:
     if not isinstance(pieces, tuple | list) or not pieces:
         raise ArgumentError(f"concat takes a list of one or more tensors, got {type(pieces).__name__}")
-    return call(_concat, [needed(piece) for piece in pieces], (axis,), out, target)
+    pieces = [needed(piece) for piece in pieces]
+    if len(pieces) <= _MOST_PIECES or graph_of(pieces):
+        return call(_concat, pieces, (axis, None), out, target)
+    # A program takes only so many arrays. Like groups of them share one.
+    pieces = [arrays.view(piece, "a piece", anywhere=True) for piece in pieces]
+    dtype, size = promoted(*{as_dtype(piece.dtype, "concat") for piece in pieces}), _MOST_PIECES // 4
+    parts = (pieces[start : start + size] for start in range(0, len(pieces), size))
+    joined = [call(_concat, part, (axis, dtype), None, parsed(target)) for part in parts]
+    return concat(joined, axis, out=out, target=target)
 
 
 def _concat(*arguments: Any) -> Value:
-    return indexing.concat(arguments[:-1], arguments[-1])
+    *pieces, axis, dtype = arguments
+    return indexing.concat([x if dtype is None else x.astype(dtype) for x in pieces], axis)
 
 
 class Reduction(Protocol):

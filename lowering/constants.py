@@ -4,7 +4,6 @@ import functools
 import hashlib
 import weakref
 from collections.abc import Callable, Hashable
-from typing import Any
 
 import numpy as np
 
@@ -17,6 +16,8 @@ from ..runtime.program import aligned
 
 _SMALL_BYTES = 2**16  # a module with no more weights than this does not cost a huge page
 _SLAB_BYTES = 64 * 2**20  # only what is touched takes memory
+
+PackedKey = tuple[int, tuple[int, ...], tuple[int, ...], Format]  # a view's offset, shape and strides
 
 
 class Slabs:
@@ -47,9 +48,9 @@ class Constant:
         """One that is not `lasting` belongs to a single plan. `weights` is it as the user packed it."""
         self._load: Callable[[], Array] | None = load
         self.only_multiplied, self.lasting, self.weights = only_multiplied, lasting, weights
-        self._is_shared = False
+        self._like: tuple[tuple[int, ...], DType] | None = None  # its shape and dtype, once it has been read
         self._dense: Array | None = None
-        self._packed: dict[tuple[int, tuple[int, ...], tuple[int, ...], Format], Array] = {}
+        self._packed: dict[PackedKey, Array] = {}
 
     def dense(self) -> Array:
         if self._dense is None:
@@ -90,23 +91,10 @@ class Constant:
             )
         return self._packed[key]
 
-    def recovered(self, shape: tuple[int, ...], dtype: DType) -> Array:
-        """Its elements, even if only their packed forms are left."""
-        if self._dense is not None or not (self.only_multiplied and self._packed):
-            return self.passing()
-        whole = np.zeros(shape, dtype)
-        for (offset, sides, strides, form), strips in sorted(self._packed.items(), key=_precision):
-            values = unpack(strips, form, *sides[-2:]).values
-            np.ndarray(sides, dtype, whole, offset, strides)[...] = (
-                values if dtype.kind == "c" else values.real
-            )
-        return whole
-
     def shared_through(self, pool: "Pool") -> "Constant":
         """An equal one from the pool, or this if it is the first. Packed weights are shared already."""
         if self.weights:
             return self
-        self._is_shared = True
         source = self.passing()
         return pool.setdefault((digest(source), source.shape, source.dtype, self.only_multiplied), self)
 
@@ -114,15 +102,35 @@ class Constant:
         """For when no program uses them."""
         self._dense, self._packed = None, {}
 
-    def release_source(self, least_bytes: int) -> None:
-        """For when no other form can ever be asked for."""
-        packed_bytes = sum(packed.nbytes for packed in self._packed.values())
-        if self.only_multiplied and packed_bytes >= least_bytes and not self._is_shared:
-            self._load = None
+    def release_source(self) -> None:
+        """It may be a file, or a second copy. If the packed forms hold every element, only they are kept."""
+        if self.weights or self._load is None:
+            return
+        if not self._lossless_form():
+            self.dense()
+        self._load = None
+
+    def _lossless_form(self) -> PackedKey | None:
+        if not (self.only_multiplied and self._like):
+            return None
+        dtype = self._like[1]
+        return next((key for key in list(self._packed) if _holds(key[-1].dtype, dtype)), None)
 
     def _read(self) -> Array:
-        assert self._load is not None, "the source is released only when every use is packed"
-        return self._load()
+        if self._load is not None:
+            array = self._load()
+            self._like = array.shape, array.dtype
+            return array
+        key = self._lossless_form()
+        assert key
+        assert self._like
+        offset, sides, strides, form = key
+        whole = np.zeros(*self._like)
+        values = unpack(self._packed[key], form, *sides[-2:]).values
+        np.ndarray(sides, whole.dtype, whole, offset, strides)[...] = (
+            values if whole.dtype.kind == "c" else values.real
+        )
+        return whole
 
 
 Pool = weakref.WeakValueDictionary[Hashable, Constant]
@@ -132,5 +140,8 @@ def digest(array: Array) -> bytes:
     return hashlib.sha256(arrays.as_bytes(array)).digest()
 
 
-def _precision(item: tuple[tuple[Any, ...], Array]) -> int:
-    return int(item[0][-1].dtype.itemsize)
+def _holds(wide: DType, dtype: DType) -> bool:
+    """NumPy calls the cast of 64-bit integers to doubles safe."""
+    return wide == dtype or (
+        np.can_cast(dtype, wide) and wide.itemsize > dtype.itemsize and dtype.itemsize < 8
+    )

@@ -148,6 +148,14 @@ class JobList:
         self.pointwise(name, Formula((source.dtype,)), [source], result, like)
         return result
 
+    def staged(self, name: str, stack: Tensor, by_rows: bool, like: Value) -> Tensor:
+        """A copy for a library, by rows or by columns. A matrix that the batch shares is copied once."""
+        batch = [side if side.stride else side._replace(size=1) for side in stack.dimensions[:-2]]
+        source = stack.having((*batch, *stack.dimensions[-2:]))
+        turned = in_arena(stack.dtype, source.transposed().dimensions).transposed()
+        copy = in_arena(stack.dtype, source.dimensions) if by_rows else turned
+        return self.copy(f"{name}.staged", source, copy, like).stretched(stack.dimensions[:-2], 2)
+
     def _product(self, name: str, region: Region, node: Value, c: Tensor) -> None:
         batch, flags = c.dimensions[:-2], [node.attributes.get(f"transpose_{x}") for x in "ab"]
         a, b = (

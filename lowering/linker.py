@@ -1,6 +1,7 @@
 """Turns a plan into a program: loads each job's kernel and places its operands."""
 
 import functools
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
@@ -50,7 +51,7 @@ class Linker:
 
     def __init__(self, target: Target, scalars: bool = False) -> None:
         self.target, self._scalars = target, scalars
-        self._arena, self._heat = workspace.Workspace(), Heat()
+        self._heat = Heat()
         self._slabs = Slabs()
         self._kept: dict[Code, loader.LoadedKernel] = {}
 
@@ -70,24 +71,32 @@ class Linker:
         return plan, self.program(plan, len(planner.inputs), calls or 0)
 
     def program(self, plan: Plan, inputs: int, calls: int = 0) -> Program:
-        return self._assembled(plan, inputs, calls, *self._steps(plan))
+        return self._assembled(plan, inputs, calls, workspace.shared, *self._steps(plan, workspace.shared))
 
     def programs_by_step(self, plan: Plan, inputs: int) -> list[Program]:
-        """The whole program, and then one for each of its steps, all with the same arena."""
-        jobs, steps, arena_bytes = self._steps(plan)
+        """The whole program, and then one for each of its steps. They keep a workspace of their own."""
+        space = workspace.Workspace()
+        jobs, steps, arena_bytes = self._steps(plan, space)
         parts = [(jobs, steps), *(([job], [step]) for job, step in zip(jobs, steps, strict=True))]
-        return [self._assembled(plan, inputs, 0, *part, arena_bytes) for part in parts]
+        return [self._assembled(plan, inputs, 0, space, *part, arena_bytes) for part in parts]
 
-    def _steps(self, plan: Plan) -> tuple[list[Job], list[Step], int]:
+    def _steps(self, plan: Plan, space: workspace.Workspace) -> tuple[list[Job], list[Step], int]:
         jobs, most_threads = [job for job in plan.jobs if not job.empty], thread_count(self.target)
         offsets, arena_bytes = arena_offsets(jobs)
-        space = self._arena if arena_bytes else workspace.shared
         return jobs, [self._step(job, offsets, most_threads, space) for job in jobs], arena_bytes
 
     def _assembled(
-        self, plan: Plan, inputs: int, calls: int, jobs: list[Job], steps: list[Step], arena_bytes: int
+        self,
+        plan: Plan,
+        inputs: int,
+        calls: int,
+        space: workspace.Workspace,
+        jobs: list[Job],
+        steps: list[Step],
+        arena_bytes: int,
     ) -> Program:
-        space, most_threads = self._arena if arena_bytes else workspace.shared, thread_count(self.target)
+        most_threads = thread_count(self.target)
+        most_kept = workspace.most_kept(most_threads) if space is workspace.shared else math.inf
         outputs = plan.arrays[inputs:]
         replaceable = _replaceable(plan.arrays, outputs, jobs)
         extents = [
@@ -104,7 +113,7 @@ class Linker:
             words=words,
             allocate=_allocator(outputs),
             workspace=space,
-            grow=functools.partial(space.grow, int(words[Header.WORKSPACE_BYTES])),
+            grow=functools.partial(space.grow, int(words[Header.WORKSPACE_BYTES]), most_kept),
             gives_scalar=(self._scalars and len(outputs) == 1 and not outputs[0].shape) or None,
             fail=functools.partial(_fail, failures),
             keeps=(
@@ -117,7 +126,7 @@ class Linker:
         """Loads the kernels and constants that a plan needs, without making its program."""
         for job in plan.jobs:
             if not job.empty:
-                self._step(job, defaultdict(int), 1, self._arena)
+                self._step(job, defaultdict(int), 1, workspace.shared)
 
     def _step(
         self, job: Job, offsets: Mapping[Storage, int], most_threads: int, space: workspace.Workspace

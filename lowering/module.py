@@ -23,7 +23,6 @@ if TYPE_CHECKING:
     from .profiling import Profile
 
 DEFAULT_BUDGET = 50.0
-_LEAST_RELEASED_BYTES = 65536  # smaller weights may be read in place by a chain
 
 
 def compile(
@@ -86,16 +85,14 @@ class Module:
             if not missing and not on_gpu:
                 dispatcher.linker.prepare(plan)
         self._planner, self._dispatcher, self._kernels = planner, dispatcher, list(kernels)
-        for constant in planner.all_constants() if on_gpu else ():
-            constant.dense()  # a model's file may be gone by the first call
+        with machine.lock:  # another module may share them
+            for constant in planner.all_constants():
+                constant.release_source()
         if missing:
             for kernel in kernels:
                 loader.object_code(kernel, kernel.ir, target.cpu, target.opt_level)
             self.__call__ = _refuse(f"a module for `{target}` cannot run here: {missing}")
             return
-        if not (planner.shares_products or planner.tunings):  # then weights are packed alike for all sizes
-            for constant in planner.all_constants():
-                constant.release_source(_LEAST_RELEASED_BYTES)
         self.__call__ = dispatcher.entry()
 
     @property

@@ -37,6 +37,9 @@ class ProductJobs:
         # A library's call ends at the product, so its epilogue is a job of its own. On a GPU it can round.
         rounds = self.jobs.cpu.is_gpu and c.dtype == a.dtype in HALVES and epilogue == _cast(dtype, c.dtype)
         bare = None if rounds and k else self._contest([a, b, sums])
+        if bare and bare.winner.wants_k_contiguous(bare.problem):
+            a = a if a.matrix().by_rows else self.jobs.staged(self.name, a, True, self.node)
+            b = b if b.matrix().by_columns else self.jobs.staged(self.name, b, False, self.node)
         if bare and k == 1 and self._is_free(bare) and a.dimensions[-1].size_fixed and not self.scaling:
             formula = _outer(a.dtype, b.dtype, dtype, epilogue)
             self.jobs.pointwise(

@@ -1,6 +1,7 @@
 """Times each step of a program where it stands, between the steps before and after it."""
 
 import functools
+import math
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -175,7 +176,7 @@ def _peak_gflops(target: Target, threads: int) -> float:
     launch, operations = peak.launch(target.cpu, threads)
     code = loader.load(launch.kernel, target.cpu, 2)
     words = program.encode([Step(code, (), launch)], [], 0, threads, 0)
-    grow = functools.partial(workspace.shared.grow, int(words[Header.WORKSPACE_BYTES]))
+    grow = functools.partial(workspace.shared.grow, int(words[Header.WORKSPACE_BYTES]), math.inf)
     entry = _Fixed(
         Program(words, tuple, workspace.shared, grow, None, lambda *_: None, code), 0, 0
     ).new_entry()

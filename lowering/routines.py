@@ -136,18 +136,7 @@ class RoutineJobs:
         output = self.result.matrix()
         for index, x in enumerate(inputs):
             if not routines.can_address(self.routine, index, x.matrix(), output):
-                like = [
-                    *(side if side.stride else side._replace(size=1) for side in x.dimensions[:-2]),
-                    *x.dimensions[-2:],
-                ]
-                copy = (
-                    in_arena(dtype, like)
-                    if output.by_rows
-                    else in_arena(dtype, x.having(like).transposed().dimensions).transposed()
-                )
-                inputs[index] = self.jobs.copy(
-                    f"{self.name}.staged", x.having(like), copy, self.node
-                ).stretched(result.dimensions[:-2], 2)
+                inputs[index] = self.jobs.staged(self.name, x, output.by_rows, self.node)
         tensors = [*inputs, self.result, self.factors.having(()).stretched(result.dimensions)]
         operands = tuple(tensor.matrix() for tensor in tensors[:-1])
         self._append(replace(self.routine, operands=operands, axes=batch_axes(tensors, -2)), tensors)

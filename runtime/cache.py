@@ -1,6 +1,5 @@
 """Object code on disk: one checksummed file an entry. Anything wrong with it is only a miss."""
 
-import contextlib
 import hashlib
 import os
 import stat
@@ -10,6 +9,7 @@ from pathlib import Path
 import platformdirs
 
 from ..codegen import machine
+from ..core import signals
 
 MAX_BYTES = 256 * 2**20
 SUFFIX = ".kernel"
@@ -28,7 +28,7 @@ def key(description: str) -> str:
 
 
 def read(key: str) -> bytes | None:
-    with contextlib.suppress(OSError):
+    with signals.suppress_system_errors():
         path = folder() / (key + SUFFIX)
         with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
             status = os.fstat(file.fileno())
@@ -41,7 +41,7 @@ def read(key: str) -> bytes | None:
 
 
 def write(key: str, code: bytes) -> None:
-    with contextlib.suppress(OSError):
+    with signals.suppress_system_errors():
         directory = folder()
         directory.mkdir(mode=0o700, parents=True, exist_ok=True)
         descriptor, draft = tempfile.mkstemp(SUFFIX, key + "-draft-", directory)

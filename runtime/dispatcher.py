@@ -13,7 +13,7 @@ from ..core import arrays
 from ..core.dtypes import Array
 from ..core.errors import ArgumentError
 from . import native, workers
-from .entry import Hooks
+from .entry import MAX_ARRAYS, Hooks
 from .program import Header, Program
 
 MAX_PROGRAMS = 4096
@@ -78,6 +78,8 @@ class Dispatcher(Signature, ABC):
     """Makes a function's programs, one for each layout of arrays."""
 
     def __init__(self, input_names: Sequence[str], output_count: int) -> None:
+        if len(input_names) + output_count > MAX_ARRAYS:
+            raise ArgumentError(f"a call takes at most {MAX_ARRAYS} inputs and outputs")
         super().__init__(input_names, output_count)
         self.programs: dict[bytes, Program | None] = {}  # by the layout of their arrays
         _all[id(self)] = self

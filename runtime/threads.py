@@ -1,6 +1,5 @@
 """How many threads a call may use."""
 
-import contextlib
 import functools
 import math
 import os
@@ -8,6 +7,7 @@ from collections.abc import Iterator
 from numbers import Integral
 from pathlib import Path
 
+from ..core import signals
 from ..core.errors import ArgumentError
 from ..core.target import MAX_THREADS
 
@@ -52,7 +52,8 @@ def _cgroup_quotas(root: Path) -> Iterator[int]:
     """The CPU quota, rounded up, of this process's control groups and of those above them."""
     try:
         groups = [line.split(":", 2) for line in (root / "proc/self/cgroup").read_text().splitlines()]
-    except OSError:
+    except OSError as error:
+        signals.raise_if_timeout(error)
         return
     for _, controllers, name in groups:
         if controllers and "cpu" not in controllers.split(","):
@@ -61,7 +62,7 @@ def _cgroup_quotas(root: Path) -> Iterator[int]:
         files = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if controllers else ("cpu.max",)
         group = Path(name.lstrip("/"))
         for folder in (group, *group.parents):
-            with contextlib.suppress(OSError, ValueError):  # no such file, or "max"
+            with signals.suppress_system_errors(ValueError):  # no such file, or "max"
                 quota, period = map(
                     int, " ".join((mount / folder / file).read_text() for file in files).split()
                 )

@@ -20,19 +20,22 @@ _start_thread = native.python_api(
 def start(count: int) -> None:
     """Brings the pool up to this many workers. Where the system refuses a thread, steps use fewer."""
     runtime = native.runtime()
+    if runtime.pool[Shared.WORKERS] < count:
+        _add_workers(runtime, count)
+
+
+@machine.exclusive  # a worker that was started and not counted would share its number with the next
+def _add_workers(runtime: native.Runtime, count: int) -> None:
     words = runtime.pool
-    if words[Shared.WORKERS] >= count:
-        return
-    with machine.lock:
-        for thread in range(words[Shared.WORKERS] + 1, count + 1):
-            lock = _new_lock()
-            if not lock:
-                return
-            _acquire(lock, 1)
-            words[(FIRST_SLOT + thread * SLOT_BYTES) // WORD + Slot.LOCK] = lock
-            if _start_thread(runtime.worker, thread) == -1:
-                return
-            words[Shared.WORKERS] = thread
+    for thread in range(words[Shared.WORKERS] + 1, count + 1):
+        lock = _new_lock()
+        if not lock:
+            return
+        _acquire(lock, 1)
+        words[(FIRST_SLOT + thread * SLOT_BYTES) // WORD + Slot.LOCK] = lock
+        if _start_thread(runtime.worker, thread) == -1:
+            return
+        words[Shared.WORKERS] = thread
 
 
 def _hold_library_calls() -> None:

@@ -41,6 +41,7 @@ class Row:
     summary: Callable[[Any, Target], str]  # what would run
     runs: Callable[[Any, Target, int], Launch] | InPython | OnDevice  # a launch is made for a thread count
     kind: str = "llvm"  # of target
+    wants_k_contiguous: Callable[[Any], bool] = lambda _: False  # other operands are copied for it
 
     @property
     def op(self) -> str:

@@ -33,6 +33,8 @@ def _other_target(request):
         read = target._read
         target._read = lambda description: read(STAND_IN if description == "llvm" else description)
         target._parsed_text.cache_clear()
+        for name in ("blas", "grouped_matmul"):  # they are imported late, and would take up the new default
+            getattr(sg, name)
         dispatch.DEFAULT_TARGET = "".join(dispatch.DEFAULT_TARGET)  # equal, and yet not the default itself
 
 

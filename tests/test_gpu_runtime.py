@@ -256,3 +256,47 @@ def test_another_librarys_arrays_on_its_own_stream(name, real_gpu):
             x = -x  # still queued when we are called
         result = library.from_dlpack(sg.matmul(x.T, x, target="cuda")) + 0
         assert result[:4].tolist() == (big.T[:4] @ big).tolist()
+
+
+def test_memory_that_another_library_had_is_waited_for_before_it_is_freed(simulated, monkeypatch):
+    monkeypatch.setattr(device, "_SPARE_BYTES", 0)
+    x = sg.negative(on_gpu(A).whole, target="cuda")
+    x.__dlpack__()
+    simulated.calls.clear()
+    del x
+    assert [name for name in simulated.calls if name in ("cuCtxSynchronize", "cuMemFree")] == [
+        "cuCtxSynchronize",
+        "cuMemFree",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("batch", "rows", "routine"), [(3, 9, "trsm"), (1, 9, "single trsm"), (2, 513, "single trsm")]
+)
+def test_only_small_solves_are_batched(simulated, batch, rows, routine):
+    a, b = np.tile(2 * np.eye(rows), (batch, 1, 1)), integers((batch, rows, 3), "float64")
+    simulated.calls.clear()
+    np.testing.assert_array_equal(sg.blas.trsm_batch(a, b.copy(), target="cuda -libs=cublas"), b / 2)
+    assert simulated.calls[routine] == batch
+
+
+@pytest.mark.parametrize("orders", ["CC", "CF", "FC", "FF"])
+def test_int8_reaches_cublas_in_the_layout_of_its_tensor_cores(simulated, orders):
+    a, b = (
+        integers(shape, "int8").copy(order) for shape, order in zip([(36, 40), (40, 32)], orders, strict=True)
+    )
+    simulated.calls.clear()
+    found = sg.matmul(a, b, out_dtype="int32", target="cuda -libs=cublas")
+    np.testing.assert_array_equal(found, a.astype(int) @ b)
+    assert simulated.calls["int8 on tensor cores"] == 1
+
+
+@pytest.mark.parametrize(("dtype", "provider"), [("float32", "cublas"), ("float16", "nvptx")])
+def test_cublas_takes_groups_at_any_address_unless_they_are_of_16_bits(dtype, provider):
+    def function(x):
+        return sg.grouped_matmul([x[:, 1:9]], [x[:8]])[0]
+
+    graph = traced(function, x := A.astype(dtype))
+    assert provider in sg.explain(graph, "cuda -libs=cublas").nodes[0].chosen
+    if provider == "cublas":
+        np.testing.assert_array_equal(sg.compile(graph, "cuda -libs=cublas")(x), x[:, 1:9] @ x[:8])

@@ -152,3 +152,25 @@ def test_random_graphs_agree_with_numpy(data):
     for result, (_, expected) in zip(sg.compile(graph)(*arrays), chosen, strict=True):
         assert_array_equal(result, expected, strict=True)
         assert not any(np.shares_memory(result, array) for array in arrays)
+
+
+def test_a_named_size_answers_only_what_its_formula_settles():
+    graph = sg.Graph()
+    x = graph.input("x", ("n", "m", 3))
+    n, m, _ = x.shape
+    for question in (
+        lambda: n == 3,
+        lambda: np.int64(3) == n,
+        lambda: n != m,
+        lambda: n % 2 == 0,
+        lambda: x.shape == (2, 2, 3),
+        lambda: 1 in x.shape,
+        lambda: bool(n),
+    ):
+        with pytest.raises(sg.ShapeError, match="only at call time"):
+            question()
+    assert all(
+        [n + n == 2 * n, n + 1 != n, n != -1, 2 * n % 2 == 0, n + 1, x.shape == ("n", "m", 3), n != "m"]
+    )
+    graph.output("y", x)
+    assert 3 in sg.compile(graph).inputs["x"][0]

@@ -96,3 +96,59 @@ def test_a_missing_or_wrong_library_is_an_error_with_its_remedy(library, remedy,
     with pytest.raises(sg.UnavailableError, match=re.escape(path)):
         sg.matmul(a, a, out=out, target=f"llvm -libs={library}")
     assert (out == 1).all()
+
+
+@needs_mkl
+@pytest.mark.parametrize("layer", ["", "GNU", "sequential"])
+def test_mkl_leaves_no_symbol_for_later_libraries_to_bind_to(layer):
+    code = """
+        import ctypes, threadpoolctl
+        a = np.ones((300, 300), "f4")
+        assert (sg.matmul(a, a, target="llvm -libs=mkl") == 300).all()
+        assert "mkl" in [pool["internal_api"] for pool in threadpoolctl.threadpool_info()]
+        names = "sgemm_", "cblas_sgemm", "mkl_serv_malloc", "omp_get_max_threads", "GOMP_parallel"
+        print([name for name in names if hasattr(ctypes.CDLL(None), name)])
+    """
+    assert python(code, MKL_INTERFACE_LAYER="ILP64", MKL_THREADING_LAYER=layer) == "[]\n"
+
+
+@needs_mkl
+@pytest.mark.parametrize("interface", ["LP64", "ILP64"])
+@pytest.mark.parametrize("order", [("ours", "theirs", "ours"), ("theirs", "ours", "theirs")])
+def test_another_user_of_the_same_mkl_keeps_its_own_interface(interface, order):
+    code = """
+        import ctypes
+        from stratagemm.strategy.libraries import mkl
+        a, whole = np.ones((300, 300), "f4"), ctypes.c_int64 if sys.argv[1] == "ILP64" else ctypes.c_int32
+
+        def ours():
+            return sg.matmul(a, a, target="llvm -libs=mkl")
+
+        def theirs():
+            c, n, one = np.zeros_like(a), ctypes.byref(whole(300)), ctypes.byref(ctypes.c_float(1))
+            sgemm = ctypes.CDLL(next(mkl._places())).sgemm_
+            sgemm(b"N", b"N", n, n, n, one, a.ctypes, n, a.ctypes, n, one, c.ctypes, n)
+            return c
+
+        print(all((globals()[name]() == 300).all() for name in sys.argv[2:]))
+    """
+    assert python(code, interface, *order, MKL_INTERFACE_LAYER=interface) == "True\n"
+
+
+def test_the_reason_why_nvidias_library_did_not_load_is_given():
+    code = """
+        import cuda.pathfinder
+        from stratagemm.strategy import table
+
+        def load(name):
+            raise RuntimeError("libcublasLt.so.13: undefined symbol")
+
+        cuda.pathfinder.load_nvidia_dynamic_lib = load
+        try:
+            table.library("cublas").open()
+        except sg.UnavailableError as error:
+            print(error)
+    """
+    if ctypes.util.find_library("cublas"):
+        pytest.skip("the system's own cuBLAS would be found instead")
+    assert "undefined symbol" in python(code)

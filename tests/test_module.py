@@ -180,3 +180,19 @@ def test_thousands_of_dropped_compiles_leave_memory_flat():
     )
     assert later_memory - memory < 6 * 2**20
     assert later_mappings - mappings < 20
+
+
+@pytest.mark.cpu_only
+def test_a_large_workspace_is_given_back():
+    code = """
+        from support import resident_mib, traced
+        x = np.ones((2**14, 2**12), "f")
+        module = sg.compile(traced(sg.log_softmax, x))
+        sg.log_softmax(x[:4])
+        before = resident_mib()
+        for function in (sg.log_softmax, module, module.profile):
+            function(x)
+            sg.log_softmax(x[:4])
+            print(resident_mib() - before)
+    """
+    assert max(map(float, python(code).split())) < 40

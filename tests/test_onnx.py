@@ -369,3 +369,53 @@ def test_minilms_weights_are_held_once(minilm, tmp_path):
         print((kilobytes("VmHWM") - before) * 1024 / os.path.getsize(sys.argv[1]))
     """
     assert float(python(code, minilm, STRATAGEMM_NUM_THREADS=2, STRATAGEMM_CACHE_DIR=tmp_path)) < 1.4
+
+
+def parsed(text, **initializers):
+    model = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": 21]> g {text}')
+    model.graph.initializer.extend(numpy_helper.from_array(x, name) for name, x in initializers.items())
+    return model
+
+
+@pytest.mark.parametrize("constant", [False, True])
+@pytest.mark.parametrize("base", ["float16", "float32", "float64"])
+@pytest.mark.parametrize(
+    ("kind", "odd"), [("int32", 2**24 + 1), ("int64", 2**24 + 1), ("int64", 2**53 + 1), ("double", 2**24 + 1)]
+)
+def test_pow_knows_a_large_odd_exponent(base, kind, odd, constant):
+    x, name = np.array([-1, 1, -0.0, -2], base), {"float32": "float", "float64": "double"}.get(base, base)
+    for exponent, expected in ((odd, [-1, 1, -0.0, -np.inf]), (odd - 1, [1, 1, 0, np.inf])):
+        y = np.array(exponent, kind)
+        text = f"({name}[4] x, {kind} y) => ({name}[4] z) {{ z = Pow(x, y) }}"
+        model = parsed(text, **{"y": y} if constant else {})
+        found = sg.compile(sg.from_onnx(model))(*[x] if constant else [x, y])
+        assert found.tobytes() == np.array(expected, base).tobytes()
+
+
+def test_a_compiled_model_does_not_depend_on_its_file_even_for_weights_that_it_has_not_needed(tmp_path):
+    text = "(float[n,64] x) => (float[m,64] y) { t = Slice(x, start, end) y = MatMul(t, w) }"
+    w, bounds = normals((64, 64), "float32"), {"start": np.array([4096]), "end": np.array([2**63 - 1])}
+    onnx.save(parsed(text, w=w, **bounds), path := tmp_path / "model.onnx")
+    modules = [sg.compile(sg.from_onnx(path), target) for target in ("llvm", "llvm -libs=cblas")]
+    onnx.save(parsed(text, w=-w, **bounds), path)
+    x = normals((5000, 64), "float32")
+    for module in modules:
+        module.save(tmp_path / "model.sgm")
+        for each in (module, sg.load(tmp_path / "model.sgm")):
+            np.testing.assert_allclose(each(x), x[4096:] @ w, atol=1e-4)
+
+
+def test_one_error_names_every_op_that_is_refused_for_whatever_reason():
+    text = """(float[1,3,8,8] x, string[1] label) => (float[1,3,8,8] y) {
+        a = Conv<pads = [1, 1, 1, 1]>(x, w)
+        b = MaxPool<kernel_shape = [2, 2]>(a)
+        c = Conv<pads = [1, 1, 1, 1]>(b, w)
+        d = Resize(c, "", scales)
+        e = Cast<to = 8>(d)
+        y = Relu(e)
+    }"""
+    with pytest.raises(sg.ModelError) as caught:
+        sg.from_onnx(parsed(text, w=np.ones((3, 3, 3, 3), "f"), scales=np.float32([1, 1, 2, 2])))
+    for part in ("'MaxPool' (1 node)", "(Conv) and 1 more", "(Resize)", "(Cast)", "input 'label'"):
+        assert part in str(caught.value)
+    assert "Relu" not in str(caught.value)

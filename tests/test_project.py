@@ -96,3 +96,8 @@ exec(open({str(ROOT / "examples/demo.py")!r}).read())
     assert "Both agree" in run(
         sys.executable, "-c", code, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(site)}
     )
+
+
+def test_a_file_of_tests_runs_alone_on_another_target():
+    test = ROOT / "tests/test_narrow.py::test_sums_too_long_for_int32_are_still_exact_as_other_types"
+    assert "failed" not in run(sys.executable, "-m", "pytest", test, env=os.environ | {"TEST_TARGET": "cuda"})

@@ -1,11 +1,13 @@
 """Modules in files and in pickles."""
 
 import hashlib
+import io
 import json
 import os
 import pickle
 import struct
 import tracemalloc
+import zipfile
 
 import numpy as np
 import pytest
@@ -95,17 +97,36 @@ def test_weights_that_are_held_only_packed_are_saved_whole(dtype, path):
     assert path.stat().st_size < w.nbytes / (2 if dtype == "int4" else 1) + 2000
 
 
-def test_weights_are_mapped_and_outlast_a_save_over_their_file(path):
-    table = normals((2**14, 64), "float32")
-    sg.compile(traced(lambda ids: sg.take(table, ids, 0), IDS)).save(path)
+def test_loaded_weights_are_held_once(path):
+    table, weights = normals((2**14, 64), "float32"), normals((64, 2**14), "float32")
+    sg.compile(traced(lambda ids: sg.take(table, ids, 0) @ weights, IDS)).save(path)
     sg.load(path)
     tracemalloc.start()
     module = sg.load(path)
-    peak, _ = tracemalloc.get_traced_memory()[1], tracemalloc.stop()
-    assert peak < table.nbytes / 4
-    module.save(path)
-    sg.compile(GRAPH).save(path)
-    np.testing.assert_array_equal(module(IDS), table[IDS])
+    held, _ = tracemalloc.get_traced_memory()[0], tracemalloc.stop()
+    assert held < table.nbytes * 1.25  # the packed weights are not on Python's heap
+    assert_close(module(IDS), table[IDS] @ weights)
+
+
+def test_a_loaded_module_does_not_depend_on_its_file(path):
+    code = """
+        from support import traced
+        x, path = np.ones((3, 300), "f"), sys.argv[1]
+
+        def save(scale, name):
+            w, bias = np.full((300, 300), scale, "f"), np.full((2000, 1, 300), scale, "f")
+            sg.compile(traced(lambda x: x @ w + bias, x, names={3: "rows"})).save(name)
+
+        save(1, path), save(2, path + ".new")
+        module = sg.load(path)
+        for data in (open(path + ".new", "rb").read(), b""):
+            with open(path, "wb") as file:
+                file.write(data)
+            assert (module(x[: 1 + bool(data)]) == 301).all()
+        module.save(path)
+        print(sg.load(path)(x).max())
+    """
+    assert python(code, str(path)) == "301.0\n"
 
 
 def test_a_file_runs_on_an_older_cpu_and_drops_what_was_tuned_for_another(path, monkeypatch):
@@ -293,3 +314,50 @@ def test_the_command_line_replaces_only_files_of_the_kind_that_it_writes(path):
         assert not command(
             arguments[0], str(path), arguments[1], str(path.with_name(arguments[2]))
         ).returncode
+
+
+def test_run_replaces_neither_another_archive_nor_a_page_nor_its_input(path):
+    sg.compile(traced(sg.negative, X)).save(path)
+    with zipfile.ZipFile(archive := path.with_name("model.pt"), "w") as file:
+        file.writestr("model/data.pkl", "precious")
+    (page := path.with_name("index.html")).write_text("<!DOCTYPE html>\n<title>Mine</title>")
+    np.savez(inputs := path.with_name("inputs.npz"), x0=X)
+    (link := path.with_name("link.npz")).symlink_to(inputs)
+    for option, victim in (("--output", archive), ("--html", page), ("--output", inputs), ("--output", link)):
+        before = victim.read_bytes()
+        done = command("run", str(path), "--input", str(inputs), option, str(victim))
+        assert (done.returncode, "would replace" in done.stderr, victim.read_bytes()) == (1, True, before)
+
+
+def test_run_names_a_damaged_input(path):
+    sg.compile(traced(sg.negative, X)).save(path)
+    np.savez_compressed(archive := io.BytesIO(), x0=X)
+    np.save(array := io.BytesIO(), X)
+    with zipfile.ZipFile(other := io.BytesIO(), "w") as file:
+        file.writestr("x0", "text")
+    shape, whole = repr(X.shape).encode(), archive.getvalue()
+    damaged = {
+        "{}": [whole[:60] + bytes(20 * [255]) + whole[80:], whole[:-9], other.getvalue()],
+        "x0={}": [
+            array.getvalue().replace(b"}", b"("),
+            array.getvalue().replace(shape + b", }" + b" " * 12, b"(%d,)}" % 10**15).ljust(999),
+        ],
+    }
+    for form, contents in damaged.items():
+        for data in contents:
+            (file := path.with_name("input")).write_bytes(data)
+            done = command("run", str(path), "--input", form.format(file))
+            assert (done.returncode, done.stderr.startswith("error: cannot read the input")) == (1, True)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float8_e4m3fn", "int4"])
+def test_run_saves_narrow_results_so_that_they_can_be_read_back(path, dtype):
+    x, graph = np.arange(6).astype(dtype), sg.Graph()
+    graph.output("a/x", graph.input("a/x", (6,), dtype)[::-1])
+    sg.compile(graph).save(path)
+    np.save(first := path.with_name("x.npy"), x.view("V" + str(x.itemsize)))
+    second, third = path.with_name("second.npz"), path.with_name("third.npz")
+    for source, output in ((f"a/x={first}", second), (second, third)):
+        assert not command("run", str(path), "--input", str(source), "--output", str(output)).stderr
+    with np.load(third) as results:
+        assert results["a%2Fx"].tolist() == [*range(6)]

@@ -214,10 +214,40 @@ def test_ctrl_c_leaves_the_process_usable(activity, tmp_path):
     assert scenario(interrupted, activity, tmp_path, STRATAGEMM_CACHE_DIR=cache) == "usable\n"
 
 
-def interrupted_everywhere():
+def timed_out():
+    """By a handler that raises, as `signal.alarm` is used. Its error is an OSError."""
+    faulthandler.dump_traceback_later(PATIENCE, exit=True)
+    rng, raised, caught, dropped = np.random.default_rng(0), [], [], []
+    sys.unraisablehook = dropped.append  # as within any finaliser
+
+    def handler(*_):
+        raised.append(TimeoutError())
+        raise raised[-1]
+
+    signal.signal(signal.SIGALRM, handler)
+    for delay in rng.uniform(0.0005, 0.02, 150):
+        count = len(raised)
+        try:
+            signal.setitimer(signal.ITIMER_REAL, delay)
+            while len(raised) == count:
+                compile_afresh(rng)
+        except TimeoutError as error:
+            caught.append(error)
+    assert len(caught) + len(dropped) == len(raised) == 150
+    check_usable(rng)
+    print("usable")
+
+
+@pytest.mark.parametrize("cached", [False, True])
+def test_a_timeout_during_compiles_comes_through_and_leaves_the_process_usable(cached, tmp_path):
+    assert scenario(timed_out, STRATAGEMM_CACHE_DIR=tmp_path if cached else NO_CACHE) == "usable\n"
+
+
+def interrupted_everywhere(name):
     """A timer seldom hits the few lines of llvmlite where it matters, so this steps through its calls."""
     faulthandler.dump_traceback_later(PATIENCE, exit=True)
-    signal.signal(signal.SIGINT, signal.default_int_handler)
+    number = signal.Signals[name]
+    signal.signal(number, signal.default_int_handler)
     stride = 1 if SECONDS >= 60 else 5
     cpu, errors, dropped = cpus.host(), [], []
     sys.unraisablehook = lambda report: dropped.append(report.exc_type)
@@ -232,7 +262,7 @@ def interrupted_everywhere():
 
             def watch(_frame, event, _argument):
                 if event in ("call", "c_return") and next(events) == place:
-                    signal.raise_signal(signal.SIGINT)
+                    signal.raise_signal(number)
 
             other.submit(job).result()
             try:
@@ -245,12 +275,13 @@ def interrupted_everywhere():
             if next(events) <= place:
                 break
     assert len(errors) + dropped.count(KeyboardInterrupt) == turn > 30
-    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    assert signal.getsignal(number) is signal.default_int_handler
     print("usable")
 
 
-def test_ctrl_c_all_through_a_job_for_llvm():
-    assert scenario(interrupted_everywhere) == "usable\n"
+@pytest.mark.parametrize("name", ["SIGINT", "SIGALRM"])
+def test_a_signal_all_through_a_job_for_llvm(name):
+    assert scenario(interrupted_everywhere, name) == "usable\n"
 
 
 @contextlib.contextmanager

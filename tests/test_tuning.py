@@ -137,6 +137,17 @@ def test_an_interruption_and_the_budget_both_keep_what_was_learnt(measured, monk
     assert len(measured) == 1
 
 
+def test_a_run_that_the_budget_cuts_short_is_finished_by_the_next(measured, monkeypatch):
+    """The clock stands still, and the budget ends before any variation could."""
+    graph = traced(square, A)
+    monkeypatch.setattr(race, "timed", lambda calls, _: [0.01] * len(calls))
+    monkeypatch.setattr(time, "monotonic", lambda: 0)
+    assert "did not fit in the budget" in str(sg.compile(graph, tune=True, budget=0.05).explain())
+    for _ in range(2):
+        assert "did not fit in the budget" not in str(sg.compile(graph, tune=True).explain())
+    assert len(measured) == 2
+
+
 def test_named_sizes_use_the_nearest_that_were_tuned():
     graph = traced(lambda x: x @ A[0], A[0, :5], names={5: "rows"})
     module = sg.compile(graph, tune=[{"rows": 100}, {"rows": 4}])
@@ -218,9 +229,10 @@ def test_a_mixture_that_is_slower_as_a_whole_gives_way(monkeypatch):
     monkeypatch.setattr(
         race,
         "measure",
-        lambda trial, _: {
-            x.name: Measurement(1e-6 if x.generated != ("y0" in trial.names) else 2e-6) for x in trial.rows
-        },
+        lambda trial, _: (
+            {x.name: Measurement(1e-6 if x.generated != ("y0" in trial.names) else 2e-6) for x in trial.rows},
+            True,
+        ),
     )
     times = iter([2, 3, 3])  # ours, the mixture and cblas
     monkeypatch.setattr(race, "timed", lambda calls, _: [next(times) for _ in calls])

@@ -52,7 +52,6 @@ def _where(condition: Value, then: Any, otherwise: Any) -> Value:
 
 # Each is given its first input and the node.
 _COMPOSED: dict[str, Callable[[Value, Node], Value]] = {
-    "Cast": lambda x, node: x.astype(dtype_of(node.get("to"))),
     "CastLike": lambda x, node: x.astype(node[1].dtype),
     "Celu": lambda x, node: node.get("alpha", 1.0) * _elu(x / node.get("alpha", 1.0), 1.0),
     "Clip": lambda x, node: pointwise.clip(x, node.optional(1), node.optional(2)),
@@ -79,6 +78,12 @@ _COMPOSED: dict[str, Callable[[Value, Node], Value]] = {
     "ThresholdedRelu": lambda x, node: _where(x > node.get("alpha", 1.0), x, 0),
 }
 CONVERTERS.update(dict.fromkeys(_COMPOSED, lambda node: _COMPOSED[node.op](node[0], node)))
+
+
+@converts("Cast")
+def cast(node: Node) -> Value:
+    dtype = dtype_of(node.get("to"))
+    return node[0].astype(dtype)
 
 
 @converts("Pow")

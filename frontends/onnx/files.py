@@ -13,6 +13,7 @@ import numpy as np
 import onnx
 from google.protobuf.message import DecodeError, Message
 
+from ...core import signals
 from ...core.dtypes import INT4, UINT8, Array, DType
 from ...core.errors import ArgumentError, ModelError
 from ...core.packing import split_int4
@@ -125,6 +126,7 @@ class Weights:
             try:
                 self._files[location] = WeightFile(path)
             except OSError as error:
+                signals.raise_if_timeout(error)
                 raise ModelError(f"cannot read the weights file {path}: {error.strerror}") from None
         return self._files[location]
 
@@ -151,6 +153,7 @@ def read(model: Any) -> tuple[onnx.ModelProto, Weights]:
     try:
         file = WeightFile(Path(model))
     except (OSError, ValueError) as error:
+        signals.raise_if_timeout(error)
         if isinstance(error, ModelError):
             raise
         raise ModelError(f"cannot read {model}: {getattr(error, 'strerror', error)}") from None

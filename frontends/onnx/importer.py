@@ -3,6 +3,7 @@
 import itertools
 import re
 from collections import Counter
+from collections.abc import Sequence
 
 import onnx
 
@@ -13,32 +14,37 @@ from ...graph.value import VIEWS, Value
 from . import arithmetic, attention, layers, quantised, shapes  # noqa: F401  (they register their converters)
 from .evaluating import Evaluator
 from .files import Weights
-from .node import CONVERTERS, Node, dtype_of
+from .node import CONVERTERS, Node, Unknown, dtype_of
 
 LEAST_OPSET = 11
+_MOST_REASONS = 100
 _DOMAINS = ("", "ai.onnx")
 
 
 def convert(model: onnx.ModelProto, weights: Weights) -> Graph:
     check_node_count(len(model.graph.node))
     opset = max((entry.version for entry in model.opset_import if entry.domain in _DOMAINS), default=0)
-    ops = (
-        node.op_type if node.domain in _DOMAINS else f"{node.domain}.{node.op_type}"
-        for node in model.graph.node
-    )
-    if unsupported := Counter(op for op in ops if op not in CONVERTERS):
-        listed = ", ".join(
-            f"{op!r} ({count} node{'s' * (count > 1)})" for op, count in sorted(unsupported.items())
-        )
-        raise ModelError(f"the model uses ops that are not supported: {listed}")
-    if not opset:
+    if not opset and all(_op_of(node) in CONVERTERS for node in model.graph.node):
         raise ModelError("the model is truncated or incomplete: it names no ONNX opset")
-    if outdated := sorted({node.op_type for node in model.graph.node if _outdated(node.op_type, opset)}):
-        raise ModelError(
+    return Importer(model.graph, weights, opset).graph
+
+
+def _op_of(node: onnx.NodeProto) -> str:
+    return str(node.op_type if node.domain in _DOMAINS else f"{node.domain}.{node.op_type}")
+
+
+def _unsupported_ops(nodes: Sequence[onnx.NodeProto], opset: int) -> tuple[set[str], list[str]]:
+    """Those ops, and the reasons."""
+    counts, reasons = Counter(map(_op_of, nodes)), []
+    if unknown := sorted(counts.keys() - CONVERTERS.keys()):
+        listed = ", ".join(f"{op!r} ({counts[op]} node{'s' * (counts[op] > 1)})" for op in unknown)
+        reasons.append(f"the model uses ops that are not supported: {listed}")
+    if outdated := sorted(op for op in counts.keys() & CONVERTERS.keys() if _outdated(op, opset)):
+        reasons.append(
             f"the model has opset {opset}, and {', '.join(outdated)} changed between that and {LEAST_OPSET}, "
             "the least that is supported. onnx.version_converter can raise it"
         )
-    return Importer(model.graph, weights, opset).graph
+    return {*unknown, *outdated}, reasons
 
 
 def _outdated(op: str, opset: int) -> bool:
@@ -56,18 +62,32 @@ class Importer:
         self._values: dict[str, Value] = {}
         self._size_names: dict[object, str] = {}
         self._taken_names: set[str] = set()
+        self._refusals: dict[tuple[str, str], list[str]] = {}  # for each op and reason, the nodes
+        self._unknown: set[str] = set()  # the tensors that follow from those nodes
+        skipped, reasons = _unsupported_ops(source.node, opset)
         for info in source.input:
-            if info.name not in self._tensors:
-                self._values[info.name] = self._input(info)
+            try:
+                if info.name not in self._tensors:
+                    self._values[info.name] = self._input(info)
+            except ModelError as error:
+                reasons.append(f"input {info.name!r}: {error}")
+                self._unknown.add(info.name)
         for index, node in enumerate(source.node):
-            self._node(node, node.name or f"{node.op_type}_{index}")
+            if _op_of(node) in skipped or not self._node(node, node.name or f"{node.op_type}_{index}"):
+                self._unknown.update(node.output)
+        for (op, reason), (first, *others) in itertools.islice(self._refusals.items(), _MOST_REASONS):
+            reasons.append(f"node {first!r} ({op}){f' and {len(others)} more' if others else ''}{reason}")
+        if len(self._refusals) > _MOST_REASONS:
+            reasons.append(f"there are {len(self._refusals) - _MOST_REASONS} more reasons")
+        if reasons:
+            raise ModelError("\n".join(reasons))
         for info in source.output:
             graph.output(info.name, self._value(info.name))
 
     def _input(self, info: onnx.ValueInfoProto) -> Value:
         tensor = info.type.tensor_type
         if not tensor.HasField("shape"):
-            raise ModelError(f"input {info.name!r} must be a tensor with a declared rank")
+            raise ModelError("it must be a tensor with a declared rank")
         shape = [
             dim.dim_value
             if dim.HasField("dim_value") and dim.dim_value >= 0
@@ -102,25 +122,41 @@ class Importer:
             self._values[name] = self._constant(self._tensors[name])
         return self._values[name]
 
-    def _node(self, proto: onnx.NodeProto, name: str) -> None:
+    def _operand(self, name: str) -> Value | Unknown | None:
+        return None if not name else Unknown() if name in self._unknown else self._value(name)
+
+    def _node(self, proto: onnx.NodeProto, name: str) -> bool:
+        """Says whether it was converted. After a refusal, later nodes are checked as far as they can be."""
         graph, nodes, conditions = self.graph, len(self.graph.nodes), len(self.graph.conditions)
         try:
-            inputs = [self._value(each) if each else None for each in proto.input]
-            node = Node(proto, inputs, self._opset, graph, self._evaluate, self._constant)
+            node = Node(
+                proto, [*map(self._operand, proto.input)], self._opset, graph, self._evaluate, self._constant
+            )
             made = CONVERTERS[proto.op_type](node)
             results = [made] if isinstance(made, Value) else list(made)
             if any(proto.output[len(results) :]):
                 raise ModelError(f"output {len(results)} is not supported")
+        except Unknown:
+            return False
         except MemoryError as error:
             raise OutOfMemoryError(f"node {name!r} ({proto.op_type}) does not fit in memory") from error
-        except Error as error:
-            raise ModelError(f"node {name!r} ({proto.op_type}): {error}") from None
-        except (TypeError, ValueError, LookupError, AttributeError, ArithmeticError, RuntimeError) as error:
+        except (
+            Error,
+            TypeError,
+            ValueError,
+            LookupError,
+            AttributeError,
+            ArithmeticError,
+            RuntimeError,
+        ) as error:
             # Converters take attributes and inputs to be as the specification says.
-            raise ModelError(f"node {name!r} ({proto.op_type}) is malformed: {error!r}") from error
+            reason = f": {error}" if isinstance(error, Error) else f" is malformed: {error!r}"
+            self._refusals.setdefault((proto.op_type, reason), []).append(name)
+            return False
         self._values.update(zip(proto.output, results, strict=False))
         working = [value for value in graph.nodes[nodes:] if value.operands and value.op not in VIEWS]
         for position, value in enumerate(working):
             graph.labels[value] = f"{name}.{position}" if position else name
         for condition in itertools.islice(reversed(graph.conditions), len(graph.conditions) - conditions):
             graph.conditions[condition] = f"node {name!r}: {graph.conditions[condition]}"
+        return True

@@ -61,8 +61,7 @@ def normalization(node: Node) -> list[Value]:
 @converts("Conv")
 def patches(node: Node) -> Value:
     """Where the stride equals the kernel, patches do not overlap: a reshape and a product."""
-    x, weights, bias = node[0], node[1], node.optional(2)
-    kernel, spatial = list(weights.shape[2:]), range(x.ndim - 2)
+    kernel = node.get("kernel_shape") or list(node[1].shape[2:])
     plain = (
         node.get("group", 1) == 1 and not any(node.get("pads", [])) and set(node.get("dilations", [1])) == {1}
     )
@@ -71,6 +70,8 @@ def patches(node: Node) -> Value:
         plain and node.get("strides", [1] * len(kernel)) == kernel,
         "anything but a stride equal to the kernel",
     )
+    x, weights, bias = node[0], node[1], node.optional(2)
+    spatial = range(x.ndim - 2)
     counts = [size // side for size, side in zip(x.shape[2:], kernel, strict=True)]
     x = x[(..., *(slice(count * side) for count, side in zip(counts, kernel, strict=True)))]
     x = x.reshape(*x.shape[:2], *(size for pair in zip(counts, kernel, strict=True) for size in pair))
@@ -86,12 +87,13 @@ def resize(node: Node) -> Value:
     """Of a constant, as position embeddings are. It is linear, so one matrix for each axis does it."""
     from onnx.reference import ReferenceEvaluator  # slow to import, and seldom needed
 
-    data, sizes = node.array(0), node.numbers(3)
-    name, amounts = ("sizes", sizes) if sizes else ("scales", node.numbers(2))
-    node.require(not any(isinstance(amount, str) for amount in amounts), "a size known only at call time")
     coordinates = node.get("coordinate_transformation_mode", "")
     node.require(not coordinates.startswith("tf_"), coordinates)
     node.require(node.get("keep_aspect_ratio_policy", "stretch") == "stretch", "keeping the aspect ratio")
+    node.require(not node.is_unknown(0), "resizing anything but a constant")
+    data, sizes = node.array(0), node.numbers(3)
+    name, amounts = ("sizes", sizes) if sizes else ("scales", node.numbers(2))
+    node.require(not any(isinstance(amount, str) for amount in amounts), "a size known only at call time")
     attributes = {key: node.get(key) for key in node.attributes if key != "axes"}
     inputs = ["x", "", "", name] if sizes else ["x", "", name]
     evaluator: Any = ReferenceEvaluator(onnx.helper.make_node("Resize", inputs, ["y"], **attributes))

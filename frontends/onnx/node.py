@@ -37,11 +37,15 @@ def dtype_of(code: int) -> DType:
     return _DTYPES[code]
 
 
+class Unknown(Exception):
+    """Stands for an input that follows from a node that was refused, and is raised when it is needed."""
+
+
 class Node:
     def __init__(
         self,
         proto: onnx.NodeProto,
-        inputs: list[Value | None],
+        inputs: list[Value | Unknown | None],
         opset: int,
         graph: Graph,
         evaluate: Evaluator,
@@ -61,7 +65,13 @@ class Node:
         return [self[index] for index in range(max(1, len(self._inputs)))]
 
     def optional(self, index: int) -> Value | None:
-        return self._inputs[index] if index < len(self._inputs) else None
+        value = self._inputs[index] if index < len(self._inputs) else None
+        if isinstance(value, Unknown):
+            raise value
+        return value
+
+    def is_unknown(self, index: int) -> bool:
+        return isinstance(self._inputs[index], Unknown)
 
     def get(self, name: str, default: Any = None) -> Any:
         value = self.attributes.get(name, default)

@@ -33,7 +33,7 @@ def write(planner: Planner, file: BinaryIO) -> None:
 
 
 def load(path: Path, target: TargetLike | None) -> Planner:
-    return read(container.mapped(_checked(path)), os.fspath(path), target)
+    return read(container.contents(_checked(path)), os.fspath(path), target)
 
 
 def read(data: Any, name: str, target: TargetLike | None) -> Planner:
@@ -61,6 +61,7 @@ def read(data: Any, name: str, target: TargetLike | None) -> Planner:
         raise SelectionError(
             f"{name}: {error}. A row of your own must be registered before the load"
         ) from None
+    graph.forget_constants()
     if used.cpu.name == tuned_on and same:
         planner.tunings = tunings
     elif tunings:

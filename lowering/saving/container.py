@@ -3,7 +3,6 @@
 import contextlib
 import hashlib
 import math
-import mmap
 import os
 import secrets
 import shutil
@@ -13,8 +12,9 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
+from ...core import signals
 from ...core.dtypes import INT4, UINT8, Array, DType, as_dtype
-from ...core.errors import FileError
+from ...core.errors import FileError, OutOfMemoryError
 from ...core.packing import split_int4
 from ...core.sizes import as_shape, resolve
 
@@ -80,7 +80,7 @@ def read(data: Any, name: str) -> tuple[bytes, Callable[[dict[str, Any]], Array]
     if len(data) < size:
         raise FileError(f"{name} is truncated: it has {len(data)} of its {size} bytes")
     body = memoryview(data)[:-_DIGEST_BYTES]
-    if hashlib.sha256(body).digest() != data[-_DIGEST_BYTES:]:
+    if hashlib.sha256(body).digest() != bytes(data[-_DIGEST_BYTES:]):
         raise FileError(f"{name} has been altered or damaged: its checksum does not match")
     if header_bytes > MAX_HEADER_BYTES:
         raise FileError(f"{name} has a header above the limit of {MAX_HEADER_BYTES} bytes")
@@ -97,16 +97,22 @@ def read(data: Any, name: str) -> tuple[bytes, Callable[[dict[str, Any]], Array]
     return bytes(body[_PREAMBLE.size : _PREAMBLE.size + header_bytes]), array
 
 
-def mapped(path: Any) -> Any:
+def contents(path: Any) -> Array:
+    """They are read, not mapped, so that nothing that later happens to the file can reach them."""
     try:
         with open(path, "rb") as file:
-            return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if file.peek(1) else b""
+            is_ours = file.read(len(MAGIC)) == MAGIC
+            file.seek(0)
+            return np.fromfile(file, UINT8, -1 if is_ours else _PREAMBLE.size)
+    except MemoryError:
+        raise OutOfMemoryError(f"{os.fspath(path)} does not fit in memory") from None
     except OSError as error:
-        raise FileError(f"cannot read {os.fspath(path)}: {error.strerror}") from None
+        signals.raise_if_timeout(error)
+        raise FileError(f"cannot read {os.fspath(path)}: {error.strerror or error}") from None
 
 
 def starts_like_one(path: Any) -> bool:
-    with contextlib.suppress(OSError), open(path, "rb") as file:
+    with signals.suppress_system_errors(), open(path, "rb") as file:
         return file.read(1) == MAGIC[:1]
     return False
 
@@ -127,7 +133,8 @@ def replacing(path: Any) -> Iterator[BinaryIO]:
             os.fsync(file.fileno())
         os.replace(draft, final)
     except OSError as error:
+        signals.raise_if_timeout(error)
         raise FileError(f"cannot write {os.fspath(path)}: {error.strerror}") from None
     finally:
-        with contextlib.suppress(OSError):
+        with signals.suppress_system_errors():
             os.unlink(draft)

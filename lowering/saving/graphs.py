@@ -49,7 +49,7 @@ def _constant(planner: Planner, node: Value, arrays: Arrays) -> dict[str, Any]:
     assert constant
     shape, weights = resolve(node.shape, {}), constant.weights
     if weights is None:
-        return {"array": arrays.add(lambda: constant.recovered(shape, node.dtype), shape, node.dtype)}
+        return {"array": arrays.add(constant.passing, shape, node.dtype)}
     packed = [
         arrays.add(functools.partial(_part, weights, index), part.shape, part.dtype)
         for index, part in enumerate(weights.parts())
@@ -116,7 +116,7 @@ def decode(header: dict[str, Any], array: Callable[[dict[str, Any]], Array]) -> 
             checking.check(node, f"{name!r}")
         elif "array" in entry:
             data = array(entry["array"])
-            node = graph.deferred(functools.partial(lambda x: x, data), data.shape, data.dtype)
+            node = graph.deferred(data.copy, data.shape, data.dtype)  # a view would keep the whole file
         else:
             node = graph.constant(_weights(Parts(*map(array, entry["packed"])), entry["group_rows"]))
         graph.labels[node] = name

@@ -37,12 +37,15 @@ def tune(planner: Planner, wanted: bool | Sizes | Sequence[Sizes], budget: float
     # A user's function may change from run to run under the same name.
     lasting = not planner.has_own_rows
 
-    def remembered(description: str, find: Callable[[], Any]) -> Any:
-        """Each result is on disk as soon as it is found, so an interruption loses only the one in hand."""
+    def remembered(description: str, find: Callable[[], tuple[Any, bool]]) -> Any:
+        """Each complete result is on disk at once, so an interruption loses only the one in hand."""
+        nonlocal late
         key = cache.key(f"tuning|{machine}|{description}")
         if lasting and (text := cache.read(key)) is not None:
             return json.loads(text)
-        if (found := find()) is not None and lasting:
+        found, is_complete = find()
+        late += not is_complete
+        if is_complete and lasting:
             cache.write(key, json.dumps(found).encode())
         return found
 
@@ -52,14 +55,15 @@ def tune(planner: Planner, wanted: bool | Sizes | Sequence[Sizes], budget: float
             for trial in found:
                 report(trial.names[0])
                 record = remembered(trial.description, lambda: race.measure(trial, deadline))
-                late, unchecked = late + (record is None), unchecked + (record == {})
+                unchecked += record == {}
                 measured = {row: Measurement(*each) for row, each in (record or {}).items()}
                 records |= dict.fromkeys(trial.names if measured else (), measured)
             tuned = Tuned(sizes, records)
             key = f"{sizes}|{[(trial.description, trial.names) for trial in found]}|{records}"
-            choice = remembered(key, lambda: runoff.best(planner, tuned, deadline))
+            choice = remembered(
+                key, lambda: (best := runoff.best(planner, tuned, deadline), best is not None)
+            )
             planner.tunings.append(runoff.preferring(tuned, choice))
-            late += choice is None
     notes = {
         "did not fit in the budget. Tuning again goes on from here": late,
         "kept their priorities, as no result could be checked against the reference": unchecked,

@@ -48,11 +48,15 @@ def _warm_sample(call: Callable[[], object], count: int) -> float:
     return timing.sample(call, count)
 
 
-def measure(trial: Trial, deadline: float) -> dict[str, Measurement] | None:
-    """None if there is no time for it, and empty if its results cannot be told right from wrong."""
+def measure(trial: Trial, deadline: float) -> tuple[dict[str, Measurement] | None, bool]:
+    """The record, and whether the deadline left time for all of it.
+
+    It is None if there was no time at all, and empty if the results cannot be told right from wrong.
+    """
     start = time.monotonic()
     if start + trial.flops / _SLOWEST_FLOPS / (1000 if trial.target.cpu.is_gpu else 3) >= deadline:
-        return None
+        return None, False
+    is_complete = True
     race, record = Race(trial), dict[str, Measurement]()
     calls = {row: race.checked(row) for row in trial.rows}
     ours = [row for row in trial.rows if row.generated]
@@ -63,21 +67,23 @@ def measure(trial: Trial, deadline: float) -> dict[str, Measurement] | None:
         record |= {row.name: call for row in rows if isinstance(call := calls[row], Measurement)}
         record |= {row.name: Measurement(seconds) for row, seconds in zip(right, times, strict=True)}
     if all(measurement.seconds is None for measurement in record.values()):
-        return {}
+        return {}, True
     best = min(ours, key=lambda row: record[row.name].seconds or np.inf)
     if (seconds := record[best.name].seconds) and callable(own := calls[best]) and callable(best.runs):
         others: dict[str, Callable[[], object]] = {}
         for name in VARIATIONS:
-            fits = time.monotonic() + seconds * 3 * (len(others) + 2) < min(start + ALLOWANCE, deadline)
             # A long job is faster on one thread only while something else has taken a core.
-            fits &= name != "one thread" or seconds < _LONGEST_ALONE
-            if fits and callable(call := race.checked(varied(best, name))):
+            if name == "one thread" and seconds >= _LONGEST_ALONE:
+                continue
+            end = time.monotonic() + seconds * 3 * (len(others) + 2)
+            is_complete &= not deadline <= end < start + ALLOWANCE
+            if end < min(start + ALLOWANCE, deadline) and callable(call := race.checked(varied(best, name))):
                 others[name] = call
         if others:
             usual, *times = timed([own, *others.values()], 0.3)
             share, name = min((each / usual, name) for each, name in zip(times, others, strict=True))
             record[best.name] = Measurement(seconds * share, name) if share < _MARGIN else record[best.name]
-    return record
+    return record, is_complete
 
 
 class Race:

@@ -119,9 +119,7 @@ class Device:
         size = max(size + -size % step, step)
         if spare := min((each for each in self._spare if each[0] == size), default=None):
             self._spare.remove(spare)
-            if spare[1] in self._lent:
-                call("cuCtxSynchronize")
-                self._lent.clear()
+            self._wait_for_borrowers(spare[1])
         memory = Memory(spare[1] if spare else self._fresh(size))
         self.release_with(memory, functools.partial(self._take_back, size, memory.address, memory.lent))
         return memory
@@ -140,8 +138,13 @@ class Device:
     def _free_spare(self, most_bytes: int) -> None:
         while len(self._spare) > 256 or sum(size for size, _ in self._spare) > most_bytes:
             _, address = self._spare.pop(0)
-            self._lent.discard(address)
-            call("cuMemFree", address)  # it waits for any work that is queued
+            self._wait_for_borrowers(address)  # freeing only may wait for queued work
+            call("cuMemFree", address)
+
+    def _wait_for_borrowers(self, address: int) -> None:
+        if address in self._lent:
+            call("cuCtxSynchronize")
+            self._lent.clear()
 
     def upload(self, array: Array) -> Memory:
         """A contiguous array."""

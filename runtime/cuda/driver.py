@@ -16,12 +16,14 @@ def api() -> Any:
     """NVIDIA's bindings, if there is a driver behind them."""
     try:
         bindings = importlib.import_module("cuda.bindings.driver")
-    except ImportError:
-        raise UnavailableError(f"the cuda-bindings package is missing. {REMEDY}") from None
+    except ImportError as error:
+        raise UnavailableError(f"the cuda-bindings package is missing or broken: {error}. {REMEDY}") from None
     try:
         bindings.cuDriverGetVersion()
-    except RuntimeError:
-        raise UnavailableError("no NVIDIA driver was found: libcuda.so.1 cannot be loaded") from None
+    except RuntimeError as error:
+        raise UnavailableError(
+            f"no NVIDIA driver was found: libcuda.so.1 cannot be loaded ({error})"
+        ) from None
     return bindings
 
 

@@ -3,6 +3,7 @@
 import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,7 +19,9 @@ from .nvidia import Api
 COMPLEX64, COMPLEX128 = np.dtype("complex64"), np.dtype("complex128")
 _LETTERS = {FLOAT32: "S", FLOAT64: "D", COMPLEX64: "C", COMPLEX128: "Z"}
 _STRIDED, _GROUPED = "GemmStridedBatchedEx_64", "GemmGroupedBatchedEx_64"
-_GEMV, _TRSM = "gemvStridedBatched_64", "trsmBatched_64"
+_GEMV, _TRSM, _SINGLE_TRSM = "gemvStridedBatched_64", "trsmBatched_64", "trsm_v2_64"
+_MOST_BATCHED_ROWS = 512  # the batched solve is meant for small matrices
+_LEAST_COPIED_SIDE = 32  # of an int8 product that repays a copy of an operand
 _SIGNATURES = {
     "GetProperty": "ip",
     "Create_v2": "p",
@@ -29,6 +32,7 @@ _SIGNATURES = {
     _GROUPED: "ppppppppippipppiplpi",
     **{letter + _GEMV: "pillppllpllpplll" for letter in _LETTERS.values()},
     **{letter + _TRSM: "piiiillpplpll" for letter in _LETTERS.values()},
+    **{letter + _SINGLE_TRSM: "piiiillpplpl" for letter in _LETTERS.values()},
 }
 API = Api("cuBLAS", _SIGNATURES, "GetStatusName", optional=_GROUPED)
 LIBRARY = API.library
@@ -129,9 +133,15 @@ def _rejects_member(p: Product) -> str | None:
         return f"{binding.title} has no grouped product"
     if not (p.a.dtype == p.c.dtype in (*HALVES, FLOAT32, FLOAT64)):
         return "its grouped product takes real floats, and gives the operands' dtype"
-    return _rejects(p) or (
-        None if p.aligned else "its grouped product needs addresses that are multiples of 16"
-    )
+    if p.a.dtype in HALVES and not p.aligned:
+        return "its grouped product of 16-bit floats needs addresses that are multiples of 16"
+    return _rejects(p)
+
+
+def _wants_k_contiguous(p: Product) -> bool:
+    """int8 reaches the tensor cores only so."""
+    arranged = p.arranged()
+    return p.a.dtype == INT8 and min(arranged.m, arranged.n) >= _LEAST_COPIED_SIDE
 
 
 def _strided(product: Product, _: int) -> LibraryCall:
@@ -211,18 +221,28 @@ def _trsm(routine: Routine, device: Device, addresses: Sequence[int]) -> Enqueue
     assert a
     assert x
     items = _items(routine.axes, addresses[:2])
-    tables = [device.table(column.copy()) for column in items.T]
     flags = x.transposed, (routine.triangle < 0) != a.transposed, a.transposed != x.transposed, routine.unit
-    operands = tables[0].address, a.leading, tables[1].address, x.leading
-    call = (*flags, *((n, m) if x.transposed else (m, n)), addresses[2], *operands, len(items))
-    return _queuing(device, _LETTERS[routine.dtype] + _TRSM, [call], True, tables)
+    settings = (*flags, *((n, m) if x.transposed else (m, n)), addresses[2])
+    name = _LETTERS[routine.dtype] + _trsm_name(routine)
+    if name.endswith(_SINGLE_TRSM):
+        calls = [(*settings, first, a.leading, second, x.leading) for first, second in items.tolist()]
+        return _queuing(device, name, calls, factors_on_device=True)
+    tables = [device.table(column.copy()) for column in items.T]
+    call = (*settings, tables[0].address, a.leading, tables[1].address, x.leading, len(items))
+    return _queuing(device, name, [call], True, tables)
 
 
-def _routine_row(op: str, name: str, bind: Callable[[Routine, Device, Sequence[int]], Enqueue]) -> Row:
+def _trsm_name(routine: Routine) -> str:
+    return _SINGLE_TRSM if routine.batch == 1 or routine.sizes[0] > _MOST_BATCHED_ROWS else _TRSM
+
+
+def _routine_row(
+    op: str, name: Callable[[Routine], str], bind: Callable[[Routine, Device, Sequence[int]], Enqueue]
+) -> Row:
     def launch(routine: Routine, _: int) -> LibraryCall:
         return LibraryCall(functools.partial(bind, routine), tuple(range(len(routine.operands) + 1)))
 
-    return _row(op, lambda _: None, lambda routine: _LETTERS[routine.dtype] + name, launch)
+    return _row(op, lambda _: None, lambda routine: _LETTERS[routine.dtype] + name(routine), launch)
 
 
 def _row(op: str, rejects: Callable[[Any], str | None], name: Callable[[Any], str], launch: Any) -> Row:
@@ -237,7 +257,9 @@ def _row(op: str, rejects: Callable[[Any], str | None], name: Callable[[Any], st
 
 
 ROWS = (
-    _row("batch_matmul", _rejects, lambda _: _STRIDED, _strided),
+    replace(
+        _row("batch_matmul", _rejects, lambda _: _STRIDED, _strided), wants_k_contiguous=_wants_k_contiguous
+    ),
     _row(
         "grouped_matmul",
         lambda problem: _rejects_member(problem.members[0] if isinstance(problem, Products) else problem),
@@ -245,6 +267,6 @@ ROWS = (
         _grouped,
     ),
     _row("segment_matmul", lambda _: "it needs sizes on the CPU, and the offsets are on the GPU", str, None),
-    _routine_row("gemv_batch", _GEMV, _gemv),
-    _routine_row("trsm_batch", _TRSM, _trsm),
+    _routine_row("gemv_batch", lambda _: _GEMV, _gemv),
+    _routine_row("trsm_batch", _trsm_name, _trsm),
 )

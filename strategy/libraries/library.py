@@ -2,11 +2,13 @@
 
 import ctypes
 import os
+import sys
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 
 from ...codegen import machine
 from ...core.errors import UnavailableError
+from . import mkl_layers
 
 
 @dataclass(frozen=True)
@@ -28,7 +30,7 @@ class Binding:
 class Library:
     name: str
     remedy: str  # how to install it
-    places: Callable[[], Iterable[str]]  # where it may be, best first
+    places: Callable[[], Iterable[str | Exception]]  # where it may be, best first, or why a search failed
     bind: Callable[[str, ctypes.CDLL], Binding]  # raises UnavailableError if routines are missing
     _open: dict[str, Binding] = field(default_factory=dict)
 
@@ -42,17 +44,21 @@ class Library:
     def open(self) -> Binding:
         """The library that the user's variable names, or else the first that can be found."""
         chosen = os.environ.get(self.variable, "")
-        with machine.lock:  # a child forked in the middle of this would inherit the loader's locks
+        with machine.lock:
             if chosen not in self._open:
                 self._open[chosen] = self._search(chosen)
         return self._open[chosen]
 
+    @machine.exclusive  # a child forked in the middle of this would inherit the loader's locks
     def _search(self, chosen: str) -> Binding:
         failures = []
         for path in [os.path.expanduser(chosen)] if chosen else self.places():
+            if isinstance(path, Exception):
+                failures.append(str(path))
+                continue
             try:
                 # Symbols are taken from this handle alone: another BLAS may export the same names.
-                return self.bind(path, ctypes.CDLL(path, ctypes.RTLD_LOCAL))
+                return self.bind(path, _loaded(path))
             except (OSError, UnavailableError) as error:
                 failures.append(str(error))
         if chosen:
@@ -63,3 +69,11 @@ class Library:
         raise UnavailableError(
             f"{self.name} was not found. {self.remedy}, or set {self.variable} to its file. Tried:{tried}"
         )
+
+
+def _loaded(path: str) -> ctypes.CDLL:
+    if (
+        os.path.basename(path).startswith(mkl_layers.DISPATCHER) and sys.platform == "linux"
+    ):  # it may be the CBLAS too
+        return mkl_layers.load(path)
+    return ctypes.CDLL(path, ctypes.RTLD_LOCAL)

@@ -1,6 +1,5 @@
 """What cuBLAS and cuDNN share: how they are found, and how they are called."""
 
-import contextlib
 import ctypes
 import functools
 from collections.abc import Callable, Iterator, Mapping
@@ -26,11 +25,13 @@ class Api:
         )
         self._function = functools.cache(self._look_up)
 
-    def _places(self) -> Iterator[str]:
-        with contextlib.suppress(ImportError, RuntimeError):
+    def _places(self) -> Iterator[str | Exception]:
+        try:
             from cuda.pathfinder import load_nvidia_dynamic_lib
 
             yield str(load_nvidia_dynamic_lib(self._prefix).abs_path)
+        except (ImportError, RuntimeError, OSError) as error:
+            yield error
         yield f"lib{self._prefix}.so"
 
     def _bind(self, path: str, handle: ctypes.CDLL) -> Binding:

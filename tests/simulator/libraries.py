@@ -72,6 +72,7 @@ class Library:
         a, b, beta, c, (count, sums, _) = rest[:4], rest[4:8], rest[8], rest[9:13], rest[13:]
         require(a[1] == b[1] and (a[1], c[1], sums) in _STRIDED, NOT_SUPPORTED)
         require(a[1] != 3 or not any(x % 4 for x in (m, k, a[0], b[0], *a[2:], *b[2:])), NOT_SUPPORTED)
+        self.gpu.calls["int8 on tensor cores"] += (a[1], flip_a, flip_b) == (3, 1, 0)
         require(min(a[3], b[3], c[3]) >= 0, INVALID_VALUE)
         alpha, beta = (self._factor(x, _DTYPES[0 if c[1] in (2, 14) else c[1]]) for x in (alpha, beta))
         for item in range(count):
@@ -98,7 +99,7 @@ class Library:
                     )
                     for table, type, lds in (a, b, c)
                 )
-                require(not (x[0] | y[0] | z[0]) % 16, INVALID_VALUE)
+                require(a[1] not in (2, 14) or not (x[0] | y[0] | z[0]) % 16, INVALID_VALUE)
                 self._gemm(*flips, *sides, alpha, x, y, beta, z)
 
     def gemv(
@@ -122,19 +123,20 @@ class Library:
         for item in range(count):
             self._queue("gemv", functools.partial(one, item))
 
-    def trsm(self, dtype, _, right, upper, flip, unit, m, n, alpha, table_a, lda, table_b, ldb, count):
+    def trsm(self, dtype, _, right, upper, flip, unit, m, n, alpha, a, lda, b, ldb, count=None):
+        """With a count, `a` and `b` are tables of addresses."""
         alpha, flags = self._factor(alpha, dtype), (141 + right, 122 - upper, 111 + flip, 131 + unit)
 
         def one(item):
-            a, b = (int(self.gpu.memory(table, "i8", count)[item]) for table in (table_a, table_b))
-            matrix = self._matrix(a, dtype, lda, *[n if right else m] * 2).astype(complex)
-            result = self._matrix(b, dtype, ldb, m, n)
+            at = [x if count is None else int(self.gpu.memory(x, "i8", count)[item]) for x in (a, b)]
+            matrix = self._matrix(at[0], dtype, lda, *[n if right else m] * 2).astype(complex)
+            result = self._matrix(at[1], dtype, ldb, m, n)
             self._update(
                 result, ldb, m, lambda wide: _blas("trsm", *flags, m, n, alpha(), matrix, lda, wide, ldb)
             )
 
-        for item in range(count):
-            self._queue("trsm", functools.partial(one, item))
+        for item in range(count or 1):
+            self._queue("trsm" if count else "single trsm", functools.partial(one, item))
 
     def describe(self, tensor, order, type, *shape):
         require(order == 0 and min(shape) > 0, INVALID_VALUE)
@@ -175,10 +177,11 @@ class Library:
                 "li" + "l" * 14,
                 functools.partial(self.gemv, dtype),
             )
-            functions[f"cublas{letter}trsmBatched_64"] = (
-                "liiii" + "l" * 8,
-                functools.partial(self.trsm, dtype),
-            )
+            for name, words in (("trsmBatched_64", 8), ("trsm_v2_64", 7)):
+                functions[f"cublas{letter}{name}"] = (
+                    "liiii" + "l" * words,
+                    functools.partial(self.trsm, dtype),
+                )
         return native.library(folder, "simulated_cublas.so", functions)
 
     def cudnn(self, folder):
