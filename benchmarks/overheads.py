@@ -1,6 +1,7 @@
 """Times what is not arithmetic: importing, compiling, a call, and a call through to MKL."""
 
 import importlib
+import itertools
 import operator
 import os
 import re
@@ -50,6 +51,19 @@ def thousand_shapes():
 def call_seconds(name, case):
     call = case.prepare(name, sg.get_num_threads())
     return min(timing.seconds(call) for _ in range(3))
+
+
+def new_numbers():
+    """Seconds for a call with a number that it has not had before, on 3x3 matrices."""
+    x, numbers = np.ones((3, 3), "f4"), itertools.count(0.5, 1e-3)
+    calls = {
+        "np.multiply": partial(np.multiply, x),
+        "sg.multiply": partial(sg.multiply, x),
+        "jit": partial(sg.jit(lambda x, dt: x + 0.5 * dt * x), x),
+    }
+    for call in (*calls.values(),) * 3:
+        call(next(numbers))
+    return {name: timing.seconds(lambda: call(next(numbers))) for name, call in calls.items()}
 
 
 def minilm():
@@ -147,6 +161,7 @@ def main():
         )
         print("graphs of 5,000 and 50,000 nodes:", *(f"{afresh(long_graph, n):.1f} s" for n in (5000, 50000)))
         print(f"a new process's first answer from a saved MiniLM: {afresh(first_answer):.2f} s")
+        print("a new number:", *(f"{name} {x * 1e6:.2f} us" for name, x in afresh(new_numbers).items()))
         costs = afresh(named_over_static)
         print(f"named sizes over static: geometric mean {geometric_mean(costs):.2f}, worst {max(costs):.2f}")
         for side in (4, 16, 64):

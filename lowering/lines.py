@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from ..codegen.formulas import Formula
 from ..graph.value import Value
+from ..schedules.lines.reducing import total_dtype
 from ..schedules.problem import Axis, Lines, count
 from .fusion import Region
 from .problems import Loops, innermost
@@ -74,7 +75,8 @@ class LineJobs:
         like, kind = list(result.dimensions), "sum" if self.kind == "mean" else self.kind
         like[axis] = Dimension(parts + bool(rest), 0, size_fixed=False)
         order = sorted(range(len(like)), key=lambda i: -abs(inputs[0].strides[i]))  # as the input lies
-        partial = in_arena(node.dtype, [like[i] for i in order]).unview(order, len(like))
+        dtype = total_dtype(kind, node.dtype)
+        partial = in_arena(dtype, [like[i] for i in order]).unview(order, len(like))
         for first, number, length in ((0, parts, size), (parts, 1, rest))[: 1 + bool(rest)]:
             sources = [x.cut(axis, first * size, number, length) for x in inputs]
             target = partial.cut(axis, first, number, 1)
@@ -84,7 +86,8 @@ class LineJobs:
                 f"{self.name}.parts", node.op, problem, [*sources, target], target, node, fused=fused
             )
         problem = replace(
-            self._problem(self.kind, self.plain, self.plain, [partial], result, axis), terms=whole.length
+            self._problem(self.kind, Formula((dtype,)), Formula((dtype,)), [partial], result, axis),
+            terms=whole.length,
         )
         self.jobs.append(self.name, node.op, problem, [partial, result], result, node, self.region)
 

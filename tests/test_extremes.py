@@ -137,6 +137,15 @@ def test_a_product_whose_lanes_would_overflow(dtype, count):
     assert_allclose(sg.prod([100, 0.01] * 300), 1, rtol=1e-13)
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float64", "complex64"])
+@pytest.mark.parametrize("count", [2, 300, 100_000])
+def test_a_sum_whose_lanes_would_overflow(dtype, count):
+    large = 2.0 ** (np.finfo(dtype).maxexp - 1)
+    assert sg.sum(np.array([large, -large] * count, dtype)) == 0
+    if dtype != "float64":
+        assert sg.mean(np.full(count, large, dtype)) == large
+
+
 def test_products_at_the_ends_of_the_range():
     for factors in (
         [1e300, 1e8],

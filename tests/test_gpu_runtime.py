@@ -300,3 +300,10 @@ def test_cublas_takes_groups_at_any_address_unless_they_are_of_16_bits(dtype, pr
     assert provider in sg.explain(graph, "cuda -libs=cublas").nodes[0].chosen
     if provider == "cublas":
         np.testing.assert_array_equal(sg.compile(graph, "cuda -libs=cublas")(x), x[:, 1:9] @ x[:8])
+
+
+def test_a_bad_problem_in_a_list_is_found_before_any_is_written():
+    outputs = [on_gpu(A[0]), on_gpu(A[0, :5])]
+    with pytest.raises(sg.ShapeError, match="problem 1"):
+        sg.blas.axpy_batch([A[0], A[0]], outputs, target="cuda")
+    np.testing.assert_array_equal(outputs[0].whole.numpy(), A[0])

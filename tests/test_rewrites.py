@@ -150,7 +150,7 @@ def test_attention(changes, batches, axis, blank, factor):
 
 def test_factors_that_keep_huge_operands_in_range_stay_where_they_are():
     q, k, v = normals((3, 2, 8), "float32")
-    check(lambda q, k, v: sg.softmax((q * 1e-25) @ (k * 1e-25).mT) @ v, q * 1e25, k * 1e25, v)
+    check(lambda q, k, v: sg.softmax((q * 1e-20 * 1e-20) @ k.mT) @ v, q * 1e30, k * 1e10, v)
 
 
 SHAPES = st.sampled_from(

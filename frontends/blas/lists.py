@@ -72,6 +72,7 @@ def run(routine: Callable[..., Any], given: dict[str, Any]) -> Any:
         arguments[keys[0]] = tuple(map(graph.lift, arguments[keys[0]]))  # so that no problem runs at once
         return _one_by_one(routine, arguments, count, target)
     if not asking and gpu_target(target) and any(dlpack.gpu_of(x) is not None for x in things):
+        _one_by_one(routine, arguments, count, Asking(target))  # so that a bad one is found before any write
         results = _one_by_one(routine, arguments, count, target)
     if results is None:
         arguments |= {

@@ -9,12 +9,13 @@ import numpy as np
 from ...codegen import maths
 from ...codegen.builder import Variable
 from ...codegen.formulas import FORMULAS
-from ...codegen.values import Index, Value
+from ...codegen.values import Index, Value, choose
 from ...codegen.vectors import Vectors
 from ...core.dtypes import DType
 from ..matrix import store_row
 from .line import BLOCK, Line, Term, in_double
 
+_HEADROOM = 2.0**32
 _SINGLES_IN_A_DOUBLE = 6  # factors of float32, whose product float64 always holds
 COMBINERS = {"sum": "add", "mean": "add", "prod": "multiply", "max": "maximum", "min": "minimum"}
 
@@ -53,7 +54,7 @@ def accumulate(line: Line, band: Band | None) -> None:
         elif kind != "cumsum":
             whole, result = (
                 line.mean(total.get()) if kind == "mean" else total.get(),
-                wide._replace(dtype=dtype),
+                wide._replace(dtype=line.target.dtype),
             )
             store_row(result, line.target, result.convert(whole, wide.dtype), line.lines)
 
@@ -65,14 +66,24 @@ def _read_as(line: Line, vectors: Vectors) -> Term:
 def _combined(line: Line, wide: Vectors) -> Value:
     kind, vectors = line.op.kind, line.vectors
     if vectors.dtype.kind in "fc" and kind in ("sum", "mean"):
-        totals, total = line.sum(line.read)
-        return wide.convert(total, totals.dtype)
+        return _sum(line, wide)
     if vectors.dtype.kind == "f" and kind == "prod":
         return _product(line, wide)
     total = line.fold(
         vectors, _identity(kind, wide.dtype), partial(FORMULAS[COMBINERS[kind]], vectors), line.read
     )
     return line.as_totals(vectors, total, wide)
+
+
+def _sum(line: Line, wide: Vectors) -> Value:
+    """A lane's sum may overflow where the whole does not. Then the terms are scaled down, and summed again."""
+    totals, total = line.sum(line.read)
+    result = line.f.variable(wide.convert(total, totals.dtype))
+    overflowed = (total - total).compare("ne", 0)
+    for _ in line.f.when(line.op.along and overflowed.any()):
+        _, scaled = line.sum(lambda *place: line.read(*place) * (1 / _HEADROOM))
+        result.set(choose(overflowed, wide.convert(scaled, totals.dtype) * _HEADROOM, result.get()))
+    return result.get()
 
 
 def _product(line: Line, wide: Vectors) -> Value:
