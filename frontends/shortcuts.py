@@ -118,7 +118,7 @@ class Operator(CallCache):
         call = self.function(*given[: recorder.positional], **options)
 
         passed = () if call is None else (*call.inputs, call.out)
-        is_direct = all(x is None or type(x) is np.ndarray or numbers.is_stand_in(x) for x in passed)
+        is_direct = all(x is None or type(x) is np.ndarray or numbers.is_changing(x) for x in passed)
         if not is_direct or arrays.keys() - map(id, passed):  # an array is an option, or within an operand
             _pass_on(recorder, self.function)
             return

@@ -65,6 +65,7 @@ class Recorder:
         self.positional = len(positional)
         self.keywords = tuple(named)
         self.registers = len(self.arguments)
+        self.is_finished = False  # the function has ended, so stand-ins that it kept are just their values
         self._instructions: list[list[int]] = []
         self._constants: list[Any] = []
         self._watched: list[Any] = []

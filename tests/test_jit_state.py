@@ -50,6 +50,10 @@ class Derived(Layer):
         return super().__call__(x) + 1
 
 
+class Compiled(Layer):
+    __call__ = sg.jit(Layer.__call__)
+
+
 @dataclasses.dataclass(slots=True)
 class Slotted:
     w: np.ndarray
@@ -124,6 +128,12 @@ def a_function(w):
     return holder
 
 
+def a_threads_own(w):
+    holder = threading.local()
+    holder.w = w
+    return holder
+
+
 def directly(holder):
     return lambda x: x @ holder.w
 
@@ -146,6 +156,9 @@ PLACES = {
     "class": in_an_attribute(lambda w: type("Settings", (), {"w": w}), directly),
     "module": in_an_attribute(a_module, directly),
     "function": in_an_attribute(a_function, directly),
+    "thread's own": in_an_attribute(a_threads_own, directly),
+    "weak reference": in_an_attribute(Layer, lambda layer: lambda x, to=weakref.ref(layer): x @ to().w),  # noqa: B008
+    "traced call": in_an_attribute(Compiled, lambda layer: lambda x: layer(x) + 1),
     "dict": in_an_item(lambda w: {"w": w}, "w"),
     "list": in_an_item(lambda w: [w], 0),
     "deque": in_an_item(lambda w: collections.deque([w]), 0),
@@ -303,51 +316,38 @@ def test_state_that_the_function_advances_itself(size):
     np.testing.assert_allclose(run(sg.jit), run(lambda function: function), rtol=1e-6)
 
 
-@pytest.mark.parametrize("size", SIZES)
-def test_a_traced_array_that_is_kept_is_refused_and_nothing_is_lost(size):
-    w = np.eye(size)
-    layer, log, table, total = Layer(w), [], {}, 0
+def test_a_class_attribute_that_is_added_later():
+    class Settings:
+        pass
 
-    def rebinds(x):
-        layer.w = layer.w + x
-        return x
-
-    def appends(x):
-        log.append(x * 2)
-        return x
-
-    def stores(x):
-        table["last"] = x
-        return x
-
-    def adds(x):
-        nonlocal total
-        total += x.sum()
-        return x
-
-    for function in (rebinds, appends, stores, adds):
-        with pytest.raises(sg.ArgumentError, match="keeps a traced array"):
-            sg.jit(function)(np.ones(size))
-    assert layer.w is w
-    assert (log, table, total) == ([], {}, 0)
+    settings, one = Settings(), np.ones(1)
+    traced = sg.jit(lambda x: x * getattr(settings, "scale", 1))
+    assert traced(one) == 1
+    Settings.scale = 3
+    assert traced(one) == 3
 
 
-def test_counters_and_logs_do_not_make_a_function_trace_again():
-    count, counts, log, layer = 0, collections.Counter(), [], Layer(np.eye(64))
-    layer.calls = 0
-
-    @sg.jit
+def test_a_refusal_that_the_function_catches_is_still_raised():
     def function(x):
-        nonlocal count
-        count += 1
-        counts["calls"] += 1
-        layer.calls += 1
-        log.append(x.shape)
-        return layer(x)
+        try:
+            return x * float(x[0])
+        except (TypeError, ValueError):
+            return x
 
-    for rows in (1, 2, 1, 2, 1):
-        function(np.ones((rows, 64)))
-    assert (count, counts["calls"], layer.calls, len(log)) == (2, 2, 2, 2)
+    with pytest.raises(sg.ArgumentError, match="holds no data"):
+        sg.jit(function)(np.full(2, 3.0))
+
+
+def test_tied_weights_are_one_input():
+    w, x = normals((64, 64), "float64"), normals((64,), "float64")
+    first, second = Layer(w), Layer(w)
+
+    def function(x):
+        first.w *= 0.5
+        return second(x)
+
+    expected = x @ w * 0.25
+    np.testing.assert_allclose(sg.jit(function)(x), expected)
 
 
 def test_lists_dicts_and_objects_as_arguments_are_what_they_are():

@@ -1,6 +1,8 @@
 """`jit`, and the cache of each function's traces."""
 
+import contextlib
 import functools
+import inspect
 import operator
 from collections.abc import Callable
 from typing import Any, cast, overload
@@ -41,9 +43,14 @@ class Jitted:
     def __get__(self, instance: Any, owner: object = None) -> Any:
         return self if instance is None else Method(self, instance)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Jitted, (self._traces.function, self._traces.target, self._traces.tune)
+
     def trace(self, /, *positional: Any, **named: Any) -> Graph:
         """The graph for these arguments. Its inputs are their arrays, and all else is a constant."""
-        traced = Attempts(self._traces.function, Recorder(positional, named), History()).with_constants()
+        traces = self._traces
+        attempts = Attempts(traces.function, Recorder(positional, named), History(), traces.out_keyword)
+        traced = attempts.with_constants()
         Results(traced, None)
         return traced.graph
 
@@ -87,24 +94,31 @@ class Traces(CallCache):
         self._refused: set[Choice] = set()
         self._modules = Modules(target, tune)
 
+    @functools.cached_property
+    def out_keyword(self) -> str | None:
+        """None if the function has an `out` of its own."""
+        with contextlib.suppress(TypeError, ValueError):  # it has no signature
+            if "out" in inspect.signature(self.function).parameters:
+                return None
+        return "out"
+
     def traced(self, recorder: Recorder) -> tuple[Traced, Results]:
-        traced = Attempts(self.function, recorder, self._history).with_inputs(
-            self._refused, self.target.cpu.is_gpu
-        )
+        attempts = Attempts(self.function, recorder, self._history, self.out_keyword)
+        traced = attempts.with_inputs(self._refused, self.target.cpu.is_gpu)
         named = dict(zip(recorder.keywords, recorder.arguments[recorder.positional :], strict=True))
-        return traced, Results(traced, named.get("out"))
+        return traced, Results(traced, named.get(self.out_keyword or ""))
 
     def learn(self, key: int, /, *positional: Any, **named: Any) -> Any:
         if _is_within_a_graph(positional, named):
-            if named.pop("out", None) is not None:
+            if self.out_keyword and named.pop("out", None) is not None:
                 raise ArgumentError("out= is for arrays, and this call is within a trace")
             return self.function(*positional, **named)
         traced, results = self.traced(Recorder(positional, named))
         module, constants = self._modules.compiled(traced.graph) if traced.graph.outputs else (None, [])
-        if module and not traced.is_reusable:
+        if module and not results.is_reusable:
             self._modules.keep(module)
         result = results.record(module, constants).value
-        if traced.is_reusable:
+        if results.is_reusable:
             self.keep(key, traced.graph.recorder)
         return result
 

@@ -58,19 +58,30 @@ def is_stand_in(thing: Any) -> bool:
     return issubclass(type(thing), Number)
 
 
+def is_changing(thing: Any) -> bool:
+    """Whether it is a stand-in that may have another value in another call."""
+    return is_stand_in(thing) and not thing.is_settled
+
+
 def settled(tree: Any) -> Any:
     """With each stand-in's value in its place."""
     return trees.mapped(lambda leaf: leaf.settle() if is_stand_in(leaf) else leaf, tree)
 
 
 def apply(function: Callable[..., Any], *operands: Any) -> Any:
-    """`function(*operands)`, recorded if any of them is a stand-in."""
-    first = next(filter(is_stand_in, operands), None)
+    """`function(*operands)`, recorded if any of them is changing."""
+    first = next(filter(is_changing, operands), None)
     if first is None:
-        return function(*operands)
-    register = first.recorder.call(function, *(x.register if is_stand_in(x) else x for x in operands))
+        return function(*(x.settle() if is_stand_in(x) else x for x in operands))
+    register = first.recorder.call(function, *(_operand(x, first.recorder) for x in operands))
     first.recorder.require_type(register)
     return first.beside(register)
+
+
+def _operand(thing: Any, recorder: Recorder) -> Any:
+    if not is_stand_in(thing):
+        return thing
+    return thing.register if is_changing(thing) and thing.recorder is recorder else thing.settle()
 
 
 def is_parameter(thing: Any, exponent: bool = False) -> bool:
@@ -121,8 +132,13 @@ class Number:
         """A stand-in for another register of the same call."""
         return Number(self.recorder, register)
 
+    @property
+    def is_settled(self) -> bool:
+        """One that has outlived its call, as a key of a cache may, is just its value."""
+        return self._is_settled or self.recorder.is_finished
+
     def settle(self) -> Any:
-        if not self._is_settled:
+        if not self.is_settled:
             require_same(self.recorder, self.register)
             self._is_settled = True
         return self.register.value
@@ -137,13 +153,25 @@ class Number:
     __floordiv__, __rfloordiv__ = _arithmetic(operator.floordiv), _arithmetic(operator.floordiv, True)
     __mod__, __rmod__ = _arithmetic(operator.mod), _arithmetic(operator.mod, True)
     __pow__, __rpow__ = _arithmetic(operator.pow), _arithmetic(operator.pow, True)
+    __lshift__, __rlshift__ = _arithmetic(operator.lshift), _arithmetic(operator.lshift, True)
+    __rshift__, __rrshift__ = _arithmetic(operator.rshift), _arithmetic(operator.rshift, True)
     __and__, __or__, __xor__ = map(_arithmetic, (operator.and_, operator.or_, operator.xor))
     __rand__, __ror__, __rxor__ = __and__, __or__, __xor__
     __lt__, __le__, __gt__, __ge__ = map(_comparison, (operator.lt, operator.le, operator.gt, operator.ge))
     __eq__, __ne__ = map(_comparison, (operator.eq, operator.ne))
     __neg__, __pos__, __abs__, __invert__ = map(_unary, (operator.neg, operator.pos, abs, operator.invert))
     __int__, __float__, __complex__, __index__ = map(_settling, (int, float, complex, operator.index))
-    __hash__, __round__, __format__, __repr__, __str__ = map(_settling, (hash, round, format, repr, str))
+    __hash__, __format__, __repr__, __str__ = map(_settling, (hash, format, repr, str))
+
+    def __round__(self, *digits: Any) -> Any:
+        return apply(round, self, *digits)
+
+    def __divmod__(self, other: Any) -> Any:
+        return self // other, self % other
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy, or a pickle, is of its value."""
+        return operator.getitem, ((self.settle(),), 0)
 
     def __bool__(self) -> bool:
         return bool(settled(apply(bool, self)))

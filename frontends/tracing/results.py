@@ -1,8 +1,9 @@
 """From what a traced function gave and changed to its graph's outputs, and from a module's results back."""
 
 import functools
+import operator
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,52 +18,89 @@ from ...runtime.routes import Register
 from .. import eager
 from . import numbers, trees
 from .attempts import Traced
+from .effects import sharing_memory
+from .state.holders import MISSING
+from .state.reads import Read
+from .tracers import Tracer
 
 _WANTED = "a traced function must return a tensor, or tuples, lists and dicts of them"
+_ATOMS = (type(None), bool, int, float, complex, str)
+
+
+class Output(NamedTuple):
+    position: int
+    is_scalar: bool = False
+
+    def among(self, tensors: Sequence[Any]) -> Any:
+        return tensors[self.position][()] if self.is_scalar else tensors[self.position]
+
+
+Source = Output | Register  # of a leaf of the result, or of a stored value
 
 
 class Results:
-    """Adds the outputs: the tensors that the function gave, and then the inputs that it changed."""
+    """Adds the outputs: the tensors that the function gave or stored, and then the inputs that it changed."""
 
     def __init__(self, traced: Traced, out: Register | None) -> None:
         self._traced, self._graph, self._recorder = traced, traced.graph, traced.graph.recorder
+        self.is_reusable = traced.is_reusable
         if out:
             self._recorder.require_type(out)
         self._out = out if out and out.value is not None else None
         self._updated = {read: x for read, x in traced.inputs.items() if x.value is not x.initial}
-        leaves = trees.leaves(traced.result)
-        if not self._updated and all(leaf is None for leaf in leaves):
+        self._stores = [store for store in traced.stores if not store.is_tally]
+        returned = trees.leaves(traced.result)
+        if not (self._updated or self._stores) and all(leaf is None for leaf in returned):
             raise ArgumentError(f"{_WANTED}, or change one in place; got {traced.result!r}")
-        self._others = [*map(self._other_source, leaves)]  # None for each tensor
-        for leaf, source in zip(leaves, self._others, strict=True):
-            if source is None:
-                self._add_output(leaf)
+
+        self._outputs: dict[int, int] = {}  # each tensor's position, by its id
+        self._sources = [*map(self._returned, returned)]
+        count = len(self._graph.outputs)
+        self._sources += map(self._stored, trees.leaves([store.value for store in self._stores]))
         self._tensors = len(self._graph.outputs)
+        self._recorder.is_finished = True
+        if self._out and self._tensors > count:
+            raise ArgumentError("out= is for a function that stores no array but those that it returns")
         for read, tracer in self._updated.items():
             self._graph.output(f"new {read.path}", tracer.value)
 
-        needed = {
-            *self._graph.live_nodes(),
-            *(x.initial for read, x in traced.inputs.items() if read.is_argument),
-        }
+        arguments = (tracer.initial for read, tracer in traced.inputs.items() if read.is_argument)
+        needed = {*self._graph.live_nodes(), *arguments}
         self._graph.inputs = {name: value for name, value in self._graph.inputs.items() if value in needed}
         self._used = [read for read, tracer in traced.inputs.items() if tracer.initial in needed]
 
-    def _other_source(self, leaf: Any) -> Register | None:
-        """For a leaf of the result that the module need not compute."""
-        if numbers.is_stand_in(leaf):
-            register: Register = leaf.register
-            return register
-        if leaf is None or type(leaf) in (bool, int, float, complex, str):
-            return self._recorder.constant(leaf)
-        originals = (read.register for read, tracer in self._updated.items() if leaf is tracer)
-        return None if self._out else next(originals, None)
-
-    def _add_output(self, leaf: Any) -> None:
+    def _returned(self, leaf: Any) -> Source:
+        if numbers.is_stand_in(leaf) or type(leaf) in _ATOMS:
+            return self._register(leaf)
+        for read, tracer in self._updated.items():
+            if leaf is tracer and not self._out:
+                return read.register
         if not hasattr(leaf, "__array__"):
             raise ArgumentError(f"{_WANTED}; got {leaf!r}")
-        name = "result" if leaf is self._traced.result else f"result{len(self._graph.outputs)}"
-        self._graph.output(name, self._graph.lift(leaf))
+        return Output(self._add_output(leaf))
+
+    def _stored(self, leaf: Any) -> Source:
+        if type(leaf) is Tracer:
+            position = self._outputs[id(leaf)] if id(leaf) in self._outputs else self._add_output(leaf)
+            return Output(position, is_scalar=leaf.immutable and not leaf.ndim)
+        if isinstance(leaf, Read):
+            return leaf.register
+        # Each call would make any other object anew.
+        self.is_reusable &= numbers.can_change(numbers.peek(leaf)) or type(leaf) in _ATOMS or leaf is MISSING
+        return self._register(leaf)
+
+    def _register(self, leaf: Any) -> Register:
+        register: Register = (
+            leaf.register if numbers.is_changing(leaf) else self._recorder.constant(numbers.peek(leaf))
+        )
+        return register
+
+    def _add_output(self, leaf: Any) -> int:
+        position = self._outputs[id(leaf)] = len(self._graph.outputs)
+        self._graph.output(
+            "result" if leaf is self._traced.result else f"result{position}", self._graph.lift(leaf)
+        )
+        return position
 
     def record(self, module: Module | None, constants: Sequence[Array]) -> Register:
         """Makes the rest of the call. There is no module if there is no output."""
@@ -73,15 +111,24 @@ class Results:
         found = recorder.constant(()) if module is None else self._run(module, constants)
         if not self._out and any(x.is_argument and type(x.value) is not np.ndarray for x in traced.inputs):
             found = recorder.call(arrays.for_sharing, found)
+        for store in traced.stores:
+            if store.is_tally:
+                store.put(store.thing.value, store.key, store.value)
 
         shape = trees.mapped(lambda _: None, traced.result)
         as_a_module_gives = (None,) * self._tensors if self._tensors > 1 else None
-        if self._tensors and type(shape) is type(as_a_module_gives) and shape == as_a_module_gives:
+        is_as_found = self._tensors and type(shape) is type(as_a_module_gives) and shape == as_a_module_gives
+        if is_as_found and not self._stores:
             return found
-        are_tensors = [source is None for source in self._others]
-        return recorder.call(
-            functools.partial(_assembled, shape, are_tensors), found, *filter(None, self._others)
-        )
+        outputs = [source if isinstance(source, Output) else None for source in self._sources]
+        shapes = [shape, *(trees.mapped(lambda _: None, store.value) for store in self._stores)]
+        others = (source for source in self._sources if isinstance(source, Register))
+        values = recorder.call(functools.partial(_assembled, shapes, outputs), found, *others)
+        for position, store in enumerate(self._stores, 1):
+            recorder.call(
+                store.put, store.thing, store.key, recorder.call(operator.getitem, values, position)
+            )
+        return recorder.call(operator.getitem, values, 0)
 
     def _run(self, module: Module, constants: Sequence[Array]) -> Register:
         graph, recorder = self._graph, self._recorder
@@ -94,9 +141,12 @@ class Results:
         return recorder.call(update, self._out, *(read.plain for read in reads), *inputs)
 
 
-def _assembled(shape: Any, are_tensors: Sequence[bool], found: Any, *others: Any) -> Any:
-    tensors, rest = iter(found if type(found) is tuple else (found,)), iter(others)
-    return trees.filled(shape, [next(tensors if is_tensor else rest) for is_tensor in are_tensors])
+def _assembled(shapes: list[Any], outputs: Sequence[Output | None], found: Any, *others: Any) -> Any:
+    """The result, and then each value to be stored."""
+    tensors, rest = found if type(found) is tuple else (found,), iter(others)
+    return trees.filled(
+        shapes, [next(rest) if output is None else output.among(tensors) for output in outputs]
+    )
 
 
 class Update:
@@ -115,10 +165,7 @@ class Update:
                 raise ArgumentError(f"the function changes {names[index]} in place, and it is read-only")
             for name, other in zip(names[index + 1 :], reached[index + 1 :], strict=True):
                 if np.may_share_memory(target, other) and np.shares_memory(target, other):
-                    raise ArgumentError(
-                        f"the function changes {names[index]} in place, and {name} shares its memory. "
-                        "Pass a copy of one of them"
-                    )
+                    raise sharing_memory(names[index], name)
         if out is not None or not self._results:
             outputs = (*(() if out is None else out if isinstance(out, tuple | list) else (out,)), *targets)
             module(*inputs, out=outputs if len(outputs) > 1 else outputs[0])

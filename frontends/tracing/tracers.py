@@ -3,7 +3,7 @@
 import functools
 import operator
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 import numpy as np
 
@@ -30,10 +30,12 @@ class Trace(Graph):
         self.recorder = recorder
         self.sources: dict[Value, Register] = {}
         self.has_writes = False
+        self.has_torch_inputs = False
+        self.refusal: Exception | None = None  # the first, which the function may have caught
 
     def input_from(self, register: Register, name: str) -> Value:
         """The route must hold the register to its layout."""
-        name = f"{name} {len(self.inputs)}" if name in self.inputs else name
+        name = f"{name} {len(self.inputs)}" if name in (*self.inputs, "out") else name
         value = self.input(name, register.value.shape, register.value.dtype)
         self.sources[value] = register
         return value
@@ -60,6 +62,8 @@ class TracedNumber(Number):
         return self._inputs[dtype]
 
     def as_operand(self, exponent: bool = False) -> Any:
+        if self.is_settled:
+            return self.register.value
         if type(self.register.value) is np.ndarray:
             self.recorder.require_layout(self.register)
         if isinstance(self.register.value, np.generic | np.ndarray):
@@ -68,17 +72,17 @@ class TracedNumber(Number):
             return Parameter(self.register.value, self.as_value)
         return self.settle()
 
-    def as_result(self, result: "TracedNumber") -> Any:
-        """What the function is to have for the result of a recorded call."""
-        value = result.register.value
+    def as_result(self) -> Any:
+        """What the function is to have, if this is the result of a recorded call."""
+        value = self.register.value
         if type(value) is np.ndarray:
-            return Tracer.of_array(result.as_operand(), value, immutable=False)
-        return result if numbers.can_change(value) else result.settle()
+            return Tracer.of_array(self.as_operand(), value, immutable=False)
+        return self if numbers.can_change(value) else self.settle()
 
     def combine(self, function: Callable[..., Any], *operands: Any) -> Any:
         if Tracer in map(type, operands):
             return NotImplemented
-        if np.ndarray not in map(type, operands):
+        if self.is_settled or np.ndarray not in map(type, operands):
             return super().combine(function, *operands)
         return function(
             *(Tracer.of(self.graph.lift(x), [x]) if type(x) is np.ndarray else x for x in operands)
@@ -93,7 +97,7 @@ class TracedNumber(Number):
 
 
 def is_traced(thing: Any) -> bool:
-    return type(thing) is Tracer or type(thing) is TracedNumber
+    return type(thing) is Tracer or (type(thing) is TracedNumber and not thing.is_settled)
 
 
 def unwrapped(thing: Any, exponent: bool = False) -> Any:
@@ -125,7 +129,7 @@ def computed(function: Callable[..., Any], *arguments: Any, **options: Any) -> A
 def store(target: Any, result: "Tracer", what: str) -> Any:
     """Gives the target, which then holds the result."""
     if type(target) is not Tracer:
-        raise ArgumentError(f"{what} cannot put traced values into an array that is not traced. {_REWRITE}")
+        result.refuse(f"{what} cannot put traced values into an array that is not traced. {_REWRITE}")
     if not np.can_cast(widened(result.dtype), widened(target.dtype), "same_kind"):
         raise DTypeError(f"{what} cannot put {result.dtype} into an array of {target.dtype}")
     if result.ndim > target.ndim:
@@ -156,8 +160,35 @@ def _in_place(function: Callable[[Any, Any], Any], symbol: str) -> Callable[...,
     return method
 
 
+def _noting_refusal(method: Callable[..., Any]) -> Callable[..., Any]:
+    """For a method that lacks some of what NumPy's has."""
+
+    @functools.wraps(method)
+    def noting(self: "Tracer", *arguments: Any, **options: Any) -> Any:
+        try:
+            return method(self, *arguments, **options)
+        except TypeError as error:
+            self.trace.refusal = self.trace.refusal or error
+            raise
+
+    return noting
+
+
 def _computing(name: str) -> Callable[..., Any]:
-    return lambda *arguments, **options: computed(getattr(Value, name), *arguments, **options)
+    return _noting_refusal(
+        lambda *arguments, **options: computed(getattr(Value, name), *arguments, **options)
+    )
+
+
+def _extreme(name: str) -> Callable[..., Any]:
+    def method(self: "Tracer", axis: Any = None, **options: Any) -> Any:
+        if self.trace.has_torch_inputs and axis is not None and not options:
+            self.refuse(
+                f".{name}(axis) gives the indices too in PyTorch, and not in NumPy. Write np.{name}(x, axis)"
+            )
+        return _computing(name)(self, axis, **options)
+
+    return method
 
 
 def _viewing(function: Callable[..., Value]) -> Callable[..., Any]:
@@ -200,10 +231,24 @@ class Tracer(Value):
         """So that `isinstance` answers as for an array too."""
         return np.ndarray
 
+    @property
+    def trace(self) -> Trace:
+        return cast(Trace, self.graph)
+
+    def refuse(self, reason: str, kind: type[Exception] = ArgumentError) -> NoReturn:
+        self.trace.refusal = self.trace.refusal or kind(reason)
+        raise kind(reason)
+
+    def __getattr__(self, name: str) -> NoReturn:
+        if name.startswith("_") or not hasattr(np.ndarray, name):
+            raise AttributeError(f"an array has no attribute {name!r}")
+        self.refuse(f"an array's .{name} cannot be traced", AttributeError)
+
     def assign(self, value: Value) -> None:
         """It is broadcast and converted."""
-        assert isinstance(self.graph, Trace)
-        self.graph.has_writes = True
+        if self.immutable:
+            raise ArgumentError("this array cannot be assigned to")
+        self.trace.has_writes = True
         value = value if value.dtype == self.dtype else value.astype(self.dtype)
         spare = range(max(value.ndim - self.ndim, 0))
         self.place.write(layout.broadcast_to(layout.squeeze(value, spare), self.shape))
@@ -220,6 +265,19 @@ class Tracer(Value):
     def copy(self) -> "Tracer":
         return Tracer(Memory.holding(self.value, views.c_ordered(self)), self.immutable and not self.ndim)
 
+    def __copy__(self, *_: object) -> "Tracer":
+        return Tracer.of(self.value, [self]) if self.ndim else self.copy()
+
+    __deepcopy__ = __pos__ = __copy__
+
+    def astype(self, dtype: Any, *, copy: bool = True) -> "Tracer":
+        return self if not copy and self.dtype == dtype else Tracer.of(self.value.astype(dtype), [self])
+
+    def transpose(self, *axes: Any) -> "Tracer":
+        if self.trace.has_torch_inputs and len(axes) == 2 and axes != (1, 0):
+            self.refuse(".transpose(i, j) swaps two axes in PyTorch, and not in NumPy. Write .swapaxes(i, j)")
+        return self.viewed(Value.transpose, *axes)
+
     def conj(self) -> Any:
         return self if self.dtype.kind != "c" else _elementwise("conjugate", self)
 
@@ -235,41 +293,43 @@ class Tracer(Value):
     def __iter__(self) -> Iterator["Tracer"]:  # type: ignore[override]
         return (self[index] for index in range(len(self)))
 
-    def __getitem__(self, key: Any) -> "Tracer":
-        if type(key) in (Tracer, Value, np.ndarray, list):
-            found: Tracer = computed(indexing.subscript, self, key)
-            return found
-        items = [x if _is_changing_index(x) else _settled(x) for x in (key if type(key) is tuple else (key,))]
-        fixed = tuple(map(numbers.peek, items))
-        part = self._seen_through(operator.itemgetter(fixed))
-        if any(map(_is_changing_index, items)):
-            part.place.read_by(functools.partial(_at_changing_indices, items))
-            part.place.before_write = functools.partial(numbers.settled, items)
-        return part if part.ndim or ... in fixed else Tracer.of(part.value)
+    @_noting_refusal
+    def __getitem__(self, key: Any) -> Any:
+        if type(key) in _INDEX_ARRAYS:
+            return computed(indexing.subscript, self, key)
+        part = self._part(key)
+        has_ellipsis = any(item is ... for item in (key if type(key) is tuple else (key,)))
+        return part if part.ndim or has_ellipsis else Tracer.of(part.value)
 
+    @_noting_refusal
     def __setitem__(self, key: Any, new: Any) -> None:
-        if self.immutable:
-            raise ArgumentError("this array cannot be assigned to")
         new = unwrapped(new)
-        value = (
-            pointwise.number(self.graph, new, self.dtype)
-            if pointwise.is_number(new)
-            else self.graph.lift(new)
-        )
-        if (
-            type(key) in (Tracer, np.ndarray)
-            and key.dtype == bool
-            and key.shape == self.shape
-            and not value.ndim
-        ):
-            self.assign(pointwise.apply("where", self.graph.lift(key), value.astype(self.dtype), self.value))
-        elif type(key) in (Tracer, Value, np.ndarray, list):
+        is_number = pointwise.is_number(new)
+        value = pointwise.number(self.graph, new, self.dtype) if is_number else self.graph.lift(new)
+        if type(key) not in _INDEX_ARRAYS:
+            self._part(key).assign(value)
+            return
+        mask = self.graph.lift(key)
+        if value.ndim or mask.dtype.kind != "b" or mask.shape != self.shape:
             raise ArgumentError(
                 "a traced array takes assignments to slices, or of one number under a mask. Use `where`"
             )
-        else:
-            self.viewed(indexing.subscript, key).assign(value)
+        self.assign(pointwise.apply("where", mask, value.astype(self.dtype), self.value))
 
+    def _part(self, key: Any) -> "Tracer":
+        """The view for a basic index. An index that changes is not built in."""
+        items = list(key) if type(key) is tuple else [key]
+        spare = self.ndim - sum(item is not None and item is not ... for item in items)
+        view, axis = self.place, 0
+        for position, item in enumerate(items):
+            size = int(self.shape[axis]) if 0 <= axis < self.ndim and spare >= 0 else 0
+            if type(item) is TracedNumber and isinstance(item, int | np.integer) and -size <= item < size:
+                index = unwrapped(numbers.apply(np.int64, item % size))
+                view, items[position] = view.at_index(axis, self.graph.lift(index)), 0
+            axis += spare if item is ... else item is not None
+        return Tracer(view, self.immutable).viewed(indexing.subscript, tuple(items))
+
+    @_noting_refusal
     def __array_ufunc__(self, ufunc: Any, method: str, *operands: Any, **options: Any) -> Any:
         (out,) = options.pop("out", (None,))[:1]
         if method == "__call__" and not options and ufunc.__name__ in pointwise.SIGNATURES:
@@ -278,6 +338,7 @@ class Tracer(Value):
             result = computed(Value.__array_ufunc__, self, ufunc, method, *operands, **options)
         return result if out is None else store(out, result, f"np.{ufunc.__name__}")
 
+    @_noting_refusal
     def __array_function__(self, function: Any, types: Any, arguments: Any, options: Any) -> Any:
         name = function.__name__
 
@@ -301,12 +362,15 @@ class Tracer(Value):
         return f"<traced {self.dtype} {show(self.shape)}>"
 
     def __array__(self, *_: object, **__: object) -> NoReturn:
-        self.value.__array__()
+        self.refuse("a graph value holds no data. Use stratagemm's operators on it, and `where` for choices")
+
+    __bool__ = __float__ = __int__ = __index__ = __complex__ = __array__
 
     T, mT = property(_viewing(layout.transpose)), property(_viewing(layout.matrix_transpose))
-    transpose, swapaxes, reshape = map(_viewing, (Value.transpose, Value.swapaxes, Value.reshape))
-    sum, mean, prod, max, min = map(_computing, ("sum", "mean", "prod", "max", "min"))
-    astype, __neg__, __abs__, __invert__ = map(_computing, ("astype", "__neg__", "__abs__", "__invert__"))
+    swapaxes, reshape = map(_viewing, (Value.swapaxes, Value.reshape))
+    sum, mean, prod = map(_computing, ("sum", "mean", "prod"))
+    max, min = map(_extreme, ("max", "min"))
+    __neg__, __abs__, __invert__ = map(_computing, ("__neg__", "__abs__", "__invert__"))
     __matmul__, __rmatmul__ = map(_computing, ("__matmul__", "__rmatmul__"))
     __add__, __radd__ = _binary("add"), _binary("add", True)
     __sub__, __rsub__ = _binary("subtract"), _binary("subtract", True)
@@ -329,25 +393,10 @@ class Tracer(Value):
     __ixor__ = _in_place(operator.xor, "^=")
 
 
+_INDEX_ARRAYS = (Tracer, Value, np.ndarray, list)
+
+
 def _source(value: Value) -> Value:
     while value.op in VIEWS:
         (value,) = value.operands
     return value
-
-
-def _is_changing_index(item: Any) -> bool:
-    return type(item) is TracedNumber and isinstance(item, int | np.integer)
-
-
-def _at_changing_indices(items: Sequence[Any], x: Value) -> Value:
-    """Each such index is a gather, so that its value is not built in."""
-    key, axis = [], 0
-    for item in items:
-        if _is_changing_index(item):
-            x = indexing.take(x, item.as_value(np.dtype(np.int64))[None], axis)
-        key.append(0 if _is_changing_index(item) else item)
-        if item is ...:
-            axis += x.ndim - sum(each is not None and each is not ... for each in items)
-        elif item is not None:
-            axis += 1
-    return x[tuple(key)]

@@ -16,7 +16,7 @@ from numpy.lib.stride_tricks import as_strided
 from ...core.dtypes import Array
 from ...core.errors import ArgumentError
 from ...core.sizes import dense_strides, resolve
-from ...graph import indexing, layout, reference
+from ...graph import indexing, layout, pointwise, reference
 from ...graph.ir import Graph
 from ...graph.value import Value
 
@@ -73,16 +73,25 @@ class Memory:
 
 
 class View:
-    """The whole of a memory, or a view of another view."""
+    """The whole of a memory, or a view of another view.
 
-    def __init__(self, memory: Memory, layout: Array | None, parent: "View | None" = None) -> None:
-        self.memory, self.layout, self._parent = memory, layout, parent
-        self.reader: Callable[[Value], Value] = lambda whole: whole
-        self.before_write: Callable[[], object] = tuple
-        self._steps: list[Value] = []  # the layout ops that lead here from the parent
+    `reader` gives its value from the parent's. `writer` gives the parent's new value from its own new one.
+    """
+
+    def __init__(
+        self,
+        memory: Memory,
+        layout: Array | None,
+        parent: "View | None" = None,
+        reader: Callable[[Value], Value] = lambda whole: whole,
+        writer: Callable[[Value], Value] = lambda whole: whole,
+    ) -> None:
+        self.memory, self.layout = memory, layout
+        self._parent, self._reader, self._writer = parent, reader, writer
         self._latest: tuple[Value, Value] | None = None  # what the memory held when this was last read
 
     def viewed(self, reader: Callable[[Value], Value]) -> "View":
+        """By layout ops."""
         present = self.read()
         steps = _steps(reader, present)
         if self.layout is None and not all(map(_never_copies, steps)):
@@ -93,27 +102,35 @@ class View:
         for step in steps:
             if layout is not None and (layout := _after(step, layout)) is None:
                 return Memory.holding(copy := reader(present), c_ordered(copy))
-        view = View(self.memory, layout, self)
-        view.reader, view._steps = reader, steps
-        return view
 
-    def read_by(self, reader: Callable[[Value], Value]) -> None:
-        """In another way that gives the same elements."""
-        self.reader, self._latest = reader, None
+        def writer(value: Value) -> Value:
+            for step in reversed(steps):
+                value = _undone(step, value, self)
+            return value
+
+        return View(self.memory, layout, self, reader, writer)
+
+    def at_index(self, axis: int, index: Value) -> "View":
+        """With that axis cut down to one place, which is known at run time and is not negative."""
+
+        def writer(value: Value) -> Value:
+            old = self.read()
+            places = old.graph.range(0, old.shape[axis], 1).reshape(-1, *[1] * (old.ndim - 1 - axis))
+            return pointwise.apply("where", places == index, value, old)
+
+        layout = None if self.layout is None else self.layout[(*[slice(None)] * axis, slice(1))]
+        return View(self.memory, layout, self, lambda x: indexing.take(x, index[None], axis), writer)
 
     def read(self) -> Value:
         whole = self.memory.read()
         if self._latest is None or self._latest[0] is not whole:
-            self._latest = whole, self.reader(self._parent.read() if self._parent else whole)
+            self._latest = whole, self._reader(self._parent.read() if self._parent else whole)
         return self._latest[1]
 
     def write(self, value: Value) -> None:
         view = self
         while view._parent:
-            view.before_write()
-            for step in reversed(view._steps):
-                value = _undone(step, value, view._parent)
-            view = view._parent
+            view, value = view._parent, view._writer(value)
         self.memory.write(value)
 
 

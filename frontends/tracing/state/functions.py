@@ -1,19 +1,24 @@
 """What a function leads to: the variables that its code names, its defaults and its imports."""
 
+import collections
+import contextvars
 import functools
 import operator
 import sys
 import types
+import weakref
+from collections.abc import Callable
 from typing import Any
 
 from ....runtime.routes import Register
 from . import bytecode, holders, libraries
-from .bytecode import Names
+from .bytecode import Names, Uses
 from .holders import MISSING
 from .libraries import is_library
 from .reads import Read, State
 
 DEFAULTS = ("__defaults__", "__kwdefaults__")
+CONVERSIONS = {"float": float, "int": int, "complex": complex}  # a copy of a function can record their calls
 # The attributes that lead from each kind of wrapper to its function, and to what that is given.
 WRAPPERS = {
     types.MethodType: ("__func__", "__self__"),
@@ -24,6 +29,13 @@ WRAPPERS = {
     classmethod: ("__func__",),
     property: ("fget", "fset"),
 }
+# And the call that leads from each kind of reference to what it refers to.
+REFERENCES: dict[type, Callable[[Any], Any]] = {
+    weakref.ref: operator.call,
+    contextvars.ContextVar: operator.methodcaller("get", None),
+    types.MappingProxyType: dict,
+    **dict.fromkeys(map(type, ({}.keys(), {}.values(), {}.items())), tuple),
+}
 
 
 class Functions:
@@ -31,6 +43,7 @@ class Functions:
 
     def __init__(self, state: State) -> None:
         self._state, self._recorder = state, state.recorder
+        self._opened: list[tuple[Read, Uses]] = []
         self._globals: dict[tuple[int, str], Read] = {}
 
     def open_function(self, read: Read) -> None:
@@ -38,15 +51,19 @@ class Functions:
         if is_library(function.__globals__.get("__name__")):
             self.open_library_name(read)
             self.open_decorated(read)
+            if "registry" in vars(function):  # it is a `singledispatch`
+                state.add_fixed(f"{read.path}.registry", self._attribute(read, "registry"))
             return
         recorder.require_is(self._attribute(read, "__code__"))
         recorder.require_is(self._fixed_attribute(read, "__globals__"))
         uses = bytecode.uses(function.__code__)
         state.variables.update(uses.variables)
         state.attributes.update(uses.attributes)
-        read.can_be_replaced = not uses.sets_globals
-        if uses.sets_globals:
-            state.watched.append((holders.Items(function.__globals__), read))
+        state.asks_for_types |= uses.asks_for_types
+        read.can_be_replaced = True
+        self._opened.append((read, uses))
+        if uses.set_globals:
+            state.watch(read, holders.Items(function.__globals__))
 
         self._open_closure(read, uses.variables)
         for name in uses.variables:
@@ -62,6 +79,18 @@ class Functions:
                 state.add_fixed(name, recorder.constant(sys.modules[name]))
         if vars(function).keys() - {"__wrapped__"}:
             state.add_fixed(f"vars({read.path})", recorder.call(vars, read.register))
+
+    def finish(self) -> None:
+        state, recorder = self._state, self._recorder
+        users = collections.Counter(name for _, uses in self._opened for name in uses.variables)
+        for read, uses in self._opened:
+            # A copy would set a global in a table of its own, which other functions would not see.
+            read.can_be_replaced = all(users[name] <= 1 for name in uses.set_globals)
+            if "getattr" in state.variables or "hasattr" in state.variables:
+                recorder.require_equal(recorder.call(len, recorder.call(vars, read.register)))
+
+    def open_reference(self, read: Read, kind: type) -> None:
+        self._state.add_child(read, "", read.path, self._recorder.call(REFERENCES[kind], read.register))
 
     def open_cell(self, read: Read) -> None:
         self._state.watch(read, cell := holders.Cell(read.value))
@@ -114,8 +143,10 @@ class Functions:
 
     def _open_global(self, read: Read, name: str, names: Names) -> None:
         state, table = self._state, read.value.__globals__
-        if name == "float" and name not in table:  # so that a shadow can record its calls
-            state.add_child(read, name, name, self._recorder.constant(float))
+        if name in CONVERSIONS and name not in table and names.is_only_called(name):
+            state.reads.append(built_in := Read(name, self._recorder.constant(CONVERSIONS[name])))
+            self.open_library_name(built_in)
+            read.children[name] = built_in
         if name not in table or state.is_tally(names, name, table[name]):
             return
         if (id(table), name) not in self._globals:

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import threading
 import types
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterator
@@ -20,8 +21,9 @@ class Holder(ABC):
     @abstractmethod
     def contents(self) -> dict[Any, Any]: ...
 
+    @staticmethod
     @abstractmethod
-    def put(self, key: Any, value: Any) -> None:
+    def put(thing: Any, key: Any, value: Any) -> None:
         """`MISSING` removes it."""
 
     def changes(self) -> Iterator[tuple[Hashable, Any]]:
@@ -37,13 +39,14 @@ class Items(Holder):
             return dict(dict.items(self.thing))
         return dict(enumerate(tuple(self.thing)))
 
-    def put(self, key: Any, value: Any) -> None:
+    @staticmethod
+    def put(thing: Any, key: Any, value: Any) -> None:
         if value is MISSING:
-            del self.thing[key]
-        elif isinstance(self.thing, list | collections.deque) and key == len(self.thing):
-            self.thing.append(value)
+            del thing[key]
+        elif isinstance(thing, list | collections.deque) and key == len(thing):
+            thing.append(value)
         else:
-            self.thing[key] = value
+            thing[key] = value
 
 
 class Attributes(Holder):
@@ -54,13 +57,14 @@ class Attributes(Holder):
                 found[name] = slot.__get__(self.thing)
         return found
 
-    def put(self, key: Any, value: Any) -> None:
+    @staticmethod
+    def put(thing: Any, key: Any, value: Any) -> None:
         """It passes by the class's own `__setattr__`, which has run already."""
-        base: Any = type if isinstance(self.thing, type) else object
+        base: Any = next((kind for kind in (type, threading.local) if isinstance(thing, kind)), object)
         if value is MISSING:
-            base.__delattr__(self.thing, key)
+            base.__delattr__(thing, key)
         else:
-            base.__setattr__(self.thing, key, value)
+            base.__setattr__(thing, key, value)
 
 
 class Cell(Holder):
@@ -69,15 +73,16 @@ class Cell(Holder):
             return {"": self.thing.cell_contents}
         return {}
 
-    def put(self, key: Any, value: Any) -> None:
+    @staticmethod
+    def put(thing: Any, key: Any, value: Any) -> None:
         if value is MISSING:
-            del self.thing.cell_contents
+            del thing.cell_contents
         else:
-            self.thing.cell_contents = value
+            thing.cell_contents = value
 
 
 def has_dict(thing: Any) -> bool:
-    return bool(type(thing).__dictoffset__)
+    return bool(type(thing).__dictoffset__) or isinstance(thing, threading.local)
 
 
 def slots(kind: type) -> dict[str, Any]:

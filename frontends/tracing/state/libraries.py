@@ -2,6 +2,7 @@
 
 import functools
 import os
+import random
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -47,9 +48,7 @@ def as_generator(thing: Any) -> Generator | None:
 
 
 def global_generators() -> Iterator[Any]:
-    import random
-
-    import numpy.random
+    import numpy.random  # slow to import
 
     yield from (random.random.__self__, numpy.random.random.__self__)  # type: ignore[attr-defined]
     if torch := sys.modules.get("torch"):

@@ -2,11 +2,12 @@
 
 import collections
 import io
+import marshal
 import operator
-import pickle
 import types
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 from ....runtime.routes import Register
 from . import holders, libraries
@@ -16,6 +17,7 @@ from .reads import Read, State
 
 _ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
 _MOST_ATOMS = 32  # in a container, that are guarded one by one
+_WITHOUT_REFERENCES = 2  # the version of `marshal` in which equal data gives equal bytes
 _CONTAINERS = (tuple, list, dict, collections.deque, set, frozenset)
 _COPIED = (list, dict, collections.OrderedDict, collections.defaultdict)
 _PLAIN_BASES = ("object", "SimpleNamespace", "Namespace", "_AttributeHolder", "Generic", "Protocol", "ABC")
@@ -45,7 +47,8 @@ class Objects:
         self._named: set[type] = set()  # the classes that the function can call, and their bases
 
     def open_module(self, read: Read) -> None:
-        self._add_namespace(read, self._recorder.constant(vars(read.value)))
+        read.can_be_replaced = type(read.value) is types.ModuleType
+        self._add_fixed_namespace(read)
 
     def open_class(self, read: Read) -> None:
         self._named.update(read.value.__mro__)
@@ -72,6 +75,8 @@ class Objects:
             isinstance(value, Iterator) and not isinstance(value, io.IOBase)
         ) or kind.__name__ == "SystemRandom":
             state.is_guarded = False
+        if kind in (operator.attrgetter, operator.methodcaller):
+            state.variables.read.add("attrgetter")
         if kind.__module__.startswith(libraries.OURS) or kind in _COPIED:
             return
         self._add_classes(kind)
@@ -109,20 +114,37 @@ class Objects:
         ):
             return False
         if name.startswith("__") and name.endswith("__"):  # Python calls a class's without naming them
-            is_method = isinstance(owner, type) and isinstance(value, types.FunctionType | staticmethod)
+            is_method = isinstance(owner, type) and callable(value)
             if name in _CONSTRUCTORS:
-                return is_method and (owner in self._named or "type" in self._state.variables)
+                return is_method and (owner in self._named or self._can_make_instances)
             return name in names or (is_method and name not in _NEVER_RUN)
         if namespace.is_whole or is_reflective:
             return True
         return name in names and not self._state.is_tally(names, name, value)
+
+    @property
+    def _can_make_instances(self) -> bool:
+        """Of a class that it does not name."""
+        state = self._state
+        has_class_method = any(type(read.value) is classmethod for read in state.reads)
+        return (
+            has_class_method
+            or "type" in state.variables
+            or any(x in state.attributes or x in state.variables for x in ("__class__", "replace"))
+        )
 
     def _add_classes(self, kind: type) -> None:
         for base in kind.__mro__:
             if base not in self._classes and not is_library(base.__module__):
                 self._classes.add(base)
                 self._state.reads.append(read := Read(base.__name__, self._recorder.constant(base)))
-                self._add_namespace(read, self._recorder.constant(vars(base)))
+                self._add_fixed_namespace(read)
+
+    def _add_fixed_namespace(self, read: Read) -> None:
+        """Of a class or a module. A new name in it could hide an inherited one."""
+        table = self._recorder.constant(vars(read.value))
+        self._recorder.require_equal(self._recorder.call(len, table))
+        self._add_namespace(read, table)
 
     def _add_namespace(self, read: Read, table: Register | None, is_whole: bool = False) -> None:
         self._state.watch(read, holder := holders.Attributes(read.value))
@@ -134,9 +156,8 @@ class Objects:
         if type(read.value) is not tuple:  # a copy, as another thread may be changing it
             items = recorder.call(dict if is_dict else tuple, items)
             state.watch(read, holder)
-        kinds = map(type, (*holder.before, *holder.before.values()))
-        if len(holder.before) > _MOST_ATOMS and _ATOMS.issuperset(kinds):
-            recorder.require_equal(recorder.call(pickle.dumps, items))
+        if len(holder.before) > _MOST_ATOMS and _is_plain_data(items.value):
+            recorder.require_equal(recorder.call(marshal.dumps, items, _WITHOUT_REFERENCES))
             return
         recorder.require_equal(recorder.call(tuple if is_dict else len, items))
         for key in items.value if is_dict else range(len(items.value)):
@@ -148,6 +169,14 @@ class Objects:
             )
             if type(key) not in _ATOMS:  # it may be looked up by its identity
                 state.add_fixed(f"a key of {read.path}", recorder.constant(key))
+
+
+def _is_plain_data(thing: Any, depth: int = 4) -> bool:
+    """Numbers and text, in a few levels of containers."""
+    if type(thing) not in (tuple, list, dict) or not depth:
+        return type(thing) in _ATOMS
+    items = (*thing, *thing.values()) if type(thing) is dict else thing
+    return all(_is_plain_data(item, depth - 1) for item in items)
 
 
 def _count_distinct(*things: object) -> int:

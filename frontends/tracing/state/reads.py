@@ -38,6 +38,11 @@ class Read:
     def value(self) -> Any:
         return self.register.value
 
+    def is_tally(self, key: Any, new: Any) -> bool:
+        """Whether a change within it is that of a counter, which has no guard."""
+        was_whole = self.holder is None or type(self.holder.before.get(key)) is int
+        return was_whole and type(new) is int and not self.children.keys() & {key, (key,)}
+
 
 @dataclass(eq=False)
 class ArrayRead(Read):
@@ -56,6 +61,7 @@ class State:
         self.watched: list[tuple[Holder, Read | None]] = []  # with no read, nothing in it is guarded
         self.variables = Names()  # that any code found so far uses
         self.attributes = Names()
+        self.asks_for_types = False
         self.is_guarded = True  # else it may depend on something that no guard can follow
         self._by_identity: dict[int, Read] = {}
         self._paths = collections.Counter[str]()
@@ -66,7 +72,8 @@ class State:
 
     def add(self, path: str, register: Register, is_argument: bool = False) -> Read:
         recorder, value, kind = self.recorder, register.value, type(register.value)
-        if (first := self._by_identity.get(id(value))) is not None:
+        first = self._by_identity.get(id(value))
+        if first is not None and not (is_argument and isinstance(first, ArrayRead)):
             recorder.require_is(register, first.register)
             return first
         self._paths[path] += 1
@@ -103,14 +110,16 @@ class State:
 
     def is_tally(self, names: Names, name: str, value: Any) -> bool:
         """Whether it is a counter or a log that is only added to, and so needs no guard."""
-        if name in names.read:
+        if name in names.read or name in names.called:
             return False
-        if type(value) in (int, bool):
+        if type(value) is int:
             return True
-        if not isinstance(value, list | dict | set | collections.deque):
+        if not (
+            isinstance(value, list | dict | set | collections.deque) and is_library(type(value).__module__)
+        ):
             return False
         holder = holders.Items(value)
-        if name in names.assigned and not all(type(item) in (int, bool) for item in holder.before.values()):
+        if name in names.incremented and not all(type(item) is int for item in holder.before.values()):
             return False
         if not any(other.thing is value for other, _ in self.watched):
             self.watched.append((holder, None))
@@ -150,6 +159,8 @@ class State:
         self.arrays.append(
             ArrayRead(read.path, read.register, read.is_argument, can_be_replaced, plain=plain)
         )
+        if not read.is_argument:  # tied weights are one input
+            self._by_identity[id(value)] = self.arrays[-1]
         return self.arrays[-1]
 
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from ....runtime.routes import Recorder, Register
 from . import libraries
-from .functions import WRAPPERS, Functions
+from .functions import REFERENCES, WRAPPERS, Functions
 from .libraries import is_library
 from .objects import Objects
 from .reads import Read, State
@@ -28,11 +28,10 @@ def search(recorder: Recorder, function: Any, arguments: Mapping[str, Register])
         _open(state, functions, objects, state.unopened.popleft())
         if not state.unopened:
             objects.follow_attributes()
+    functions.finish()
     objects.keep_instances_apart()
     state.is_guarded &= not state.is_too_large
-    names = (*state.variables, *state.attributes, *(read.value.__name__ for read in state.from_libraries))
-    if any("rand" in name for name in names):
-        state.generators += filter(None, map(libraries.as_generator, libraries.global_generators()))
+    state.generators += filter(None, map(libraries.as_generator, libraries.global_generators()))
     return Found(state, root, given)
 
 
@@ -46,6 +45,8 @@ def _open(state: State, functions: Functions, objects: Objects, read: Read) -> N
         functions.open_built_in(read)
     elif wrapper := next((base for base in kind.__mro__ if base in WRAPPERS), None):
         functions.open_wrapper(read, wrapper)
+    elif kind in REFERENCES:
+        functions.open_reference(read, kind)
     elif isinstance(value, types.ModuleType):
         (functions.open_library_name if is_library(value.__name__) else objects.open_module)(read)
     elif isinstance(value, type):

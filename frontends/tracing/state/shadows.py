@@ -8,18 +8,21 @@ import functools
 import math
 import types
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from ....runtime.routes import Recorder, Register
 from .. import numbers, trees
 from . import holders
-from .functions import DEFAULTS
+from .bytecode import Names
+from .functions import CONVERSIONS, DEFAULTS
 from .holders import Holder
-from .reads import Read, State
+from .reads import ArrayRead, Read, State
 
 # Calls of these on numbers that change are recorded, as arithmetic is.
 _RECORDED = {*filter(callable, vars(math).values()), np.array, np.asarray, np.full} - {math.frexp, math.modf}
+_SCALAR_TYPES = (np.float16, np.float32, np.float64, np.int32, np.int64, np.complex64, np.complex128)
 
 
 def replaceable(state: State) -> set[Read]:
@@ -39,23 +42,34 @@ def _closure(starts: Iterable[Read], onwards: Callable[[Read], Iterable[Read]]) 
     return found
 
 
+class Store(NamedTuple):
+    """An item or an attribute that the function has set in a copy."""
+
+    put: Callable[[Any, Any, Any], None]
+    thing: Register  # the original
+    key: Any
+    value: Any  # with a `Read` in the place of anything that it was given
+    is_tally: bool
+
+
 class Shadows:
-    def __init__(self, state: State, stand_ins: Mapping[Read, Any]) -> None:
-        self._copies = dict(stand_ins)
+    def __init__(
+        self, state: State, recorder: Recorder, stand_ins: Mapping[Read, Any], keepers: Iterable[Read]
+    ) -> None:
+        """The `keepers` are copied even if they lead to no stand-in."""
+        self._state, self._recorder, self._copies = state, recorder, dict(stand_ins)
         if any(map(numbers.is_stand_in, stand_ins.values())):
             for read in replaceable(state).intersection(state.from_libraries):
                 if read.value is math or read.value is np:
-                    self._copies[read] = _recording_module(read.value)
-                elif read.value is float and read.path == "float":
-                    self._copies[read] = _Float
-                elif read.value in _RECORDED:
+                    self._copies[read] = _recording_module(read.value, state.attributes)
+                elif read.value in _RECORDED or CONVERSIONS.get(read.path) is read.value:
                     self._copies[read] = _recording(read.value)
         parents: dict[Read, list[Read]] = {}
         for read in state.reads:
             for child in read.children.values():
                 parents.setdefault(child, []).append(read)
-        self._needed = _closure(self._copies, lambda read: parents.get(read, ()))
-        self._holders: list[tuple[Holder, Holder]] = []  # of each original, and of its copy
+        self._needed = _closure((*self._copies, *keepers), lambda read: parents.get(read, ()))
+        self._holders: list[tuple[Read, Register, Holder]] = []  # each original, and its copy's holder
 
     def of(self, read: Read) -> Any:
         if read not in self._needed:
@@ -64,12 +78,22 @@ class Shadows:
             self._copies.setdefault(read, self._copy(read))
         return self._copies[read]
 
-    def write_back(self) -> None:
-        """Repeats on the originals what the function has set in the copies."""
-        originals = {id(copy): read.value for read, copy in self._copies.items()}
-        for original, copied in self._holders:
-            for key, value in copied.changes():
-                original.put(key, originals.get(id(value), value))
+    def stores(self) -> list[Store]:
+        """All that must be repeated on the originals."""
+        given = {
+            id(self._copies.get(read, read.value)): read for read in self._state.reads if _has_identity(read)
+        }
+        return [
+            Store(
+                holder.put,
+                thing,
+                key,
+                trees.mapped(lambda leaf: given.get(id(leaf), leaf), value, given),
+                read.is_tally(key, value),
+            )
+            for read, thing, holder in self._holders
+            for key, value in holder.changes()
+        ]
 
     def _copy(self, read: Read) -> Any:
         value = read.value
@@ -94,8 +118,8 @@ class Shadows:
         holder = type(read.holder)(shell)
         for key, item in read.holder.before.items():
             child = (key,) if isinstance(holder, holders.Items) else key
-            holder.put(key, part(child) if child in read.children else item)
-        self._holders.append((read.holder, type(holder)(shell)))
+            holder.put(shell, key, part(child) if child in read.children else item)
+        self._holders.append((read, read.register, type(holder)(shell)))
         return shell
 
     def _function(self, read: Read) -> Any:
@@ -113,7 +137,14 @@ class Shadows:
         )
         for name in DEFAULTS:
             setattr(shadow, name, self.of(parts[name,]) if (name,) in parts else getattr(function, name))
+        if read.holder:  # it sets globals
+            real = self._recorder.constant(function.__globals__)
+            self._holders.append((read, real, holders.Items(shadow.__globals__)))
         return shadow
+
+
+def _has_identity(read: Read) -> bool:
+    return isinstance(read, ArrayRead) or read.holder is not None
 
 
 class _Globals(dict[str, Any]):
@@ -132,6 +163,8 @@ def _blank(value: Any) -> Any:
         return copy.copy(value)
     if isinstance(value, types.CellType):
         return types.CellType()
+    if isinstance(value, types.ModuleType):
+        return types.ModuleType(value.__name__)
     base: Any = types.SimpleNamespace if isinstance(value, types.SimpleNamespace) else object
     return base.__new__(type(value))
 
@@ -139,8 +172,7 @@ def _blank(value: Any) -> Any:
 def _recording(function: Callable[..., Any]) -> Callable[..., Any]:
     def call(*arguments: Any, **options: Any) -> Any:
         given = trees.leaves(arguments)
-        stand_ins = [*filter(numbers.is_stand_in, given)]
-        if not stand_ins or any(isinstance(leaf, np.ndarray) for leaf in given):
+        if not any(map(numbers.is_stand_in, given)) or any(isinstance(leaf, np.ndarray) for leaf in given):
             return function(*arguments, **options)
         options = numbers.settled(options)
         if len(given) == len(arguments) and all(map(numbers.can_change, map(numbers.peek, arguments))):
@@ -148,30 +180,18 @@ def _recording(function: Callable[..., Any]) -> Callable[..., Any]:
         else:
             shape = trees.mapped(lambda _: None, arguments)
             result = numbers.apply(lambda *leaves: function(*trees.filled(shape, leaves), **options), *given)
-        return stand_ins[0].as_result(result)
+        return result.as_result() if numbers.is_stand_in(result) else result
 
     return call
 
 
-def _recording_module(module: types.ModuleType) -> types.ModuleType:
+def _recording_module(module: types.ModuleType, names: Names) -> types.ModuleType:
+    """A function that the code does anything else with, such as `np.float32` as a dtype, stays itself."""
     shadow = types.ModuleType(module.__name__)
-    recorded = (
-        function for function in _RECORDED if vars(module).get(getattr(function, "__name__", "")) is function
-    )
-    vars(shadow).update({function.__name__: _recording(function) for function in recorded})
+    for name in filter(names.is_only_called, names):
+        if callable(function := vars(module).get(name)) and (
+            function in _RECORDED or function in _SCALAR_TYPES
+        ):
+            setattr(shadow, name, _recording(function))
     vars(shadow)["__getattr__"] = functools.partial(getattr, module)
     return shadow
-
-
-class _FloatType(type):
-    def __call__(cls, *arguments: Any) -> Any:
-        return _recording(float)(*arguments)
-
-    def __instancecheck__(cls, thing: Any) -> bool:
-        return isinstance(thing, float)
-
-
-class _Float(float, metaclass=_FloatType):
-    """The real `float` could not give a stand-in."""
-
-    dtype = np.dtype(float)
