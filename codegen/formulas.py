@@ -125,7 +125,8 @@ def _floor_divide(v: Vectors, x: Value, y: Value) -> Value:
     if x.type.is_float:
         rest = _fmod(v, x, y)
         quotient = choose(y.compare("eq", 0), x / y, maths.rounded("rint", (x - rest) / y))
-        return choose(_rounds_down(v, rest, y), quotient - 1, quotient)
+        floor = choose(_rounds_down(v, rest, y), quotient - 1, quotient)
+        return maths.intrinsic("copysign", floor, x / y)  # which only a zero can lack
     quotient, rest = _integer_division(v, x, y)
     return choose(_rounds_down(v, rest, y), quotient - 1, quotient)
 
@@ -148,7 +149,7 @@ def _where(v: Vectors, condition: Value, x: Value, y: Value) -> Value:
 
 def _sign(v: Vectors, x: Value) -> Value:
     one = x.function.value(1, x.type)
-    return choose(_greater(v, x, 0), one, choose(_less(v, x, 0), -one, x))
+    return choose(_greater(v, x, 0), one, choose(_less(v, x, 0), -one, x + 0))  # -0.0 becomes 0.0
 
 
 def _rounding(name: str) -> Callable[..., Value]:

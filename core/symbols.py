@@ -8,6 +8,8 @@ from numbers import Integral, Real
 from types import FrameType
 from typing import Any, NamedTuple, TypeAlias
 
+import numpy as np
+
 from .errors import ShapeError
 
 MAX_TEXT, MAX_DEPTH = 2000, 100
@@ -111,16 +113,22 @@ class Symbol(str):
     def __mod__(self, other: Any) -> Any:
         return self - self // other * other
 
+    def __rmod__(self, other: Any) -> Any:
+        return other - other // self * self
+
+    def __int__(self) -> int:
+        raise UndecidableError(f"the size {self} is known only at call time")
+
     # Our own rules compare formulas. A user's code means the values, which may not be known yet.
     def __eq__(self, other: Any) -> Any:
         is_same = str.__eq__(self, other)
-        if is_same is True or _is_ours(sys._getframe(1)) or not isinstance(other, Symbol | Real):
+        if is_same is True or _is_ours(sys._getframe(1)) or not _is_a_size_or_number(other):
             return is_same
         return not self._is_surely_not(other)
 
     def __ne__(self, other: Any) -> Any:
         differs = str.__ne__(self, other)
-        if differs is False or _is_ours(sys._getframe(1)) or not isinstance(other, Symbol | Real):
+        if differs is False or _is_ours(sys._getframe(1)) or not _is_a_size_or_number(other):
             return differs
         return self._is_surely_not(other)
 
@@ -160,6 +168,11 @@ class Symbol(str):
 
 
 Size: TypeAlias = int | Symbol
+
+
+def _is_a_size_or_number(thing: Any) -> bool:
+    is_numpys = isinstance(thing, np.ndarray) and not thing.ndim and thing.dtype.kind in "iuf"
+    return is_numpys or isinstance(thing, Symbol | Real)
 
 
 def _is_ours(frame: FrameType) -> bool:

@@ -1,11 +1,12 @@
 """Runs a model on arrays from files, for the command line."""
 
 import contextlib
+import functools
 import os
 import time
 import urllib.parse
 import zipfile
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -40,10 +41,11 @@ def run(
     profiles: bool,
 ) -> tuple[dict[str, Any], Any]:
     """A report, and any profile."""
-    refuse_to_replace(output, "--output", _is_npz, [_input_path(text)[1] for text in files])
     start = time.perf_counter()
     module = opened(path, target)
     compile_seconds = time.perf_counter() - start
+    holds_results = functools.partial(_holds_only, module.outputs)
+    refuse_to_replace(output, "--output", holds_results, [_input_path(text)[1] for text in files])
     names = {size: 1 for shape, _ in module.inputs.values() for size in shape if isinstance(size, str)}
     given = {name: array for text in files for name, array in _read(text).items()}
     for kind, used, valid in (("input", given, module.inputs), ("size", sizes, names)):
@@ -132,7 +134,7 @@ def _save(path: Path, results: Mapping[str, Array]) -> None:
     """`np.savez` takes names as keywords, so it would trip over an output named "file"."""
     with replacing(path) as whole, zipfile.ZipFile(whole, "w") as archive:
         for name, array in results.items():
-            with archive.open(f"{urllib.parse.quote(name, safe=' :')}.npy", "w", force_zip64=True) as file:
+            with archive.open(_member(name), "w", force_zip64=True) as file:
                 np.save(file, array.astype(_storable(array.dtype), copy=False))
 
 
@@ -150,10 +152,14 @@ def refuse_to_replace(
     raise ArgumentError(f"{option} would replace {path}, which is another kind of file. Remove it first")
 
 
-def _is_npz(path: Path) -> bool:
-    """PyTorch's files are zip archives too."""
+def _holds_only(outputs: Iterable[str], path: Path) -> bool:
+    """Any other archive may be a data set, or weights."""
     with zipfile.ZipFile(path) as archive:
-        return all(name.endswith(".npy") for name in archive.namelist()) and _start(path).startswith(b"PK")
+        return set(archive.namelist()) <= set(map(_member, outputs)) and _start(path).startswith(b"PK")
+
+
+def _member(output: str) -> str:
+    return f"{urllib.parse.quote(output, safe=' :')}.npy"
 
 
 def is_module(path: Path) -> bool:

@@ -1,6 +1,8 @@
 """Graphs."""
 
+import gc
 import itertools
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
@@ -35,10 +37,28 @@ class Condition(NamedTuple):
         return f"needs {self.left} {self.relation} {self.right}, but they are {left} and {right}"
 
 
+class _Collector:
+    """A graph and its values form cycles. Python collects those by their count, however much they hold."""
+
+    _DUE_BYTES = 2**28
+    _bytes = 0
+
+    @classmethod
+    def count(cls, size: int) -> None:
+        cls._bytes += size
+
+    @classmethod
+    def run_if_due(cls) -> None:
+        if cls._bytes > cls._DUE_BYTES:
+            cls._bytes = 0
+            gc.collect()
+
+
 class Graph:
     """A function from named inputs to named outputs. Operators add nodes to it, checking each."""
 
     def __init__(self) -> None:
+        _Collector.run_if_due()
         self.nodes: list[Value] = []  # each after its operands
         self.inputs: dict[str, Value] = {}
         self.outputs: dict[str, Value] = {}
@@ -76,6 +96,7 @@ class Graph:
 
     def deferred(self, load: Callable[[], Array], shape: tuple[int, ...], dtype: DType) -> Value:
         """Adds a constant that is read, as a C-ordered array, each time that it is needed."""
+        _Collector.count(math.prod(shape) * dtype.itemsize)
         return self.add("constant", (), shape, dtype, load=load)
 
     def range(self, start: Size, stop: Size, step: int) -> Value:

@@ -36,8 +36,20 @@ def reduce(x: Value, kind: str, axis: Any = None, keepdims: bool = False) -> Val
     if kept != x.shape or dtype not in SHORT_FLOATS:
         x = pointwise.widen(x)
         x = _floating(x) if kind == "mean" else x if kind in ("max", "min") else _in_64_bits(x)
-    x = layout.reshape(_in_passes(x, kind, list(axes)), kept)
+    x = layout.reshape(_in_one_pass(x, axes) if kind == "prod" else _in_passes(x, kind, list(axes)), kept)
     return pointwise.narrow(x if keepdims else layout.squeeze(x, axes), dtype)
+
+
+def _in_one_pass(x: Value, axes: list[int]) -> Value:
+    """The product of a part may leave the range where that of the whole does not."""
+    if len(axes) < 2:
+        return _in_passes(x, "prod", list(axes))
+    others = [axis for axis in range(x.ndim) if axis not in axes]
+    factors = layout.element_count([x.shape[axis] for axis in axes])
+    lines = layout.reshape(
+        layout.transpose(x, (*others, *axes)), (*(x.shape[axis] for axis in others), factors)
+    )
+    return _in_passes(lines, "prod", [len(others)])
 
 
 def _in_passes(x: Value, kind: str, axes: list[int]) -> Value:

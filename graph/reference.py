@@ -18,6 +18,7 @@ from . import blas
 from .ir import Graph
 from .value import VIEWS, Value
 
+_FRACTIONS_IN_RANGE = 1000  # each is at least a half
 _erf, _erfc = (np.vectorize(function, otypes=[float]) for function in (math.erf, math.erfc))
 
 
@@ -134,10 +135,7 @@ def _compute(node: Value, operands: list[Array], shape: tuple[int, ...], sizes: 
         case "softmax":
             return _softmax(x, **settings)
         case "layer_norm" | "rms_norm":
-            x = x - _reduce(x, "mean", -1) if node.op == "layer_norm" else x
-            return x / np.sqrt(
-                _reduce(x * x, "mean", -1) + (operands[1] if operands[1:] else settings["eps"])
-            )
+            return _norm(x, operands[1] if operands[1:] else settings["eps"], node.op == "layer_norm")
         case "attention":
             return _attention(node.dtype, *operands, **settings)
     return (POINTWISE.get(node.op) or getattr(np, node.op))(*operands)
@@ -207,13 +205,32 @@ def _reduce(x: Array, kind: str, axis: int) -> Any:
             else (np.iinfo(x.dtype).min, np.iinfo(x.dtype).max)
         )
         return getattr(np, kind)(x, axis, keepdims=True, initial=ends[kind == "min"])
-    return (
-        x.prod(axis, keepdims=True)
-        if kind == "prod"
-        else x.sum(axis, keepdims=True) / x.shape[axis]
-        if kind == "mean"
-        else x.sum(axis, keepdims=True)
-    )
+    if kind == "prod":
+        return _product(x, axis) if x.dtype.kind == "f" else x.prod(axis, keepdims=True)
+    total = x.sum(axis, keepdims=True)
+    return total / x.shape[axis] if kind == "mean" else total
+
+
+def _product(x: Array, axis: int) -> Any:
+    """Exponents are added apart, so that only the whole can leave the range."""
+    fractions, exponents = np.frexp(x)
+    total = exponents.sum(axis, keepdims=True)
+    while fractions.shape[axis] > _FRACTIONS_IN_RANGE:
+        starts = range(0, fractions.shape[axis], _FRACTIONS_IN_RANGE)
+        fractions, exponents = np.frexp(np.multiply.reduceat(fractions, starts, axis))
+        total += exponents.sum(axis, keepdims=True)
+    return np.ldexp(fractions.prod(axis, keepdims=True), total)
+
+
+def _norm(x: Array, eps: Any, centres: bool) -> Any:
+    """A power of two keeps the squares in range. A second mean takes off what rounding left of the first."""
+    largest = abs(x).max(-1, keepdims=True, initial=0)
+    _, exponent = np.frexp(np.maximum(largest, np.sqrt(eps)))
+    x = np.ldexp(x, -exponent)
+    for _ in range(2 * centres):
+        x = x - _reduce(x, "mean", -1)
+    root = np.sqrt(_reduce(x * x, "mean", -1) + np.ldexp(eps, -2 * exponent))
+    return x / np.where((root == 0) & (eps > 0), 1, root)
 
 
 def _softmax(x: Array, axis: int, blanks: str) -> Any:

@@ -137,6 +137,37 @@ def test_a_product_whose_lanes_would_overflow(dtype, count):
     assert_allclose(sg.prod([100, 0.01] * 300), 1, rtol=1e-13)
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_a_product_over_several_axes_whose_parts_would_overflow(dtype):
+    x = np.tile(np.array([128, 1 / 128], dtype), (1000, 1)).T
+    assert sg.prod(x) == sg.jit(lambda x: abs(x).prod())(x[:, :300]) == 1
+    assert sg.prod(np.stack([x, -x, x], 1), (0, 2)).tolist() == [1, 1, 1]
+
+
+@pytest.mark.parametrize(
+    ("op", "x"),
+    [
+        (sg.layer_norm, np.full((2, 768), 1.234567e12 + 0.1)),
+        (sg.layer_norm, np.full((2, 768), 1e305)),
+        (sg.layer_norm, normals((2, 40), "float64") * 1e305),
+        (sg.rms_norm, normals((2, 40), "float64") * 1e305),
+        (sg.rms_norm, normals((2, 40), "float64") * 1e-200),
+        (sg.prod, np.repeat([128, 1 / 128], 3000)),
+    ],
+)
+def test_a_constant_is_folded_as_carefully_as_a_kernel_computes(op, x):
+    graph = sg.Graph()
+    graph.output("y", op(graph.constant(x)))
+    assert_allclose(sg.compile(graph)(), op(x), rtol=1e-12)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
+def test_zeros_have_numpys_signs(dtype):
+    x = np.array([0.0, -0.0, 2, -2, 89, -89], dtype)
+    assert sg.floor_divide(x[:, None], x[2:]).tobytes() == (x[:, None] // x[2:]).tobytes()
+    assert sg.sign(x).tobytes() == np.sign(x).tobytes()
+
+
 @pytest.mark.parametrize("dtype", ["float32", "float64", "complex64"])
 @pytest.mark.parametrize("count", [2, 300, 100_000])
 def test_a_sum_whose_lanes_would_overflow(dtype, count):

@@ -166,6 +166,9 @@ def test_a_named_size_answers_only_what_its_formula_settles():
         lambda: x.shape == (2, 2, 3),
         lambda: 1 in x.shape,
         lambda: bool(n),
+        lambda: int(n),
+        lambda: n == np.array(3),
+        lambda: 6 % n == 0,
     ):
         with pytest.raises(sg.ShapeError, match="only at call time"):
             question()

@@ -196,3 +196,15 @@ def test_a_large_workspace_is_given_back():
             print(resident_mib() - before)
     """
     assert max(map(float, python(code).split())) < 40
+
+
+def test_dropped_models_do_not_pile_up():
+    code = """
+        from support import resident_mib, traced
+        x, most, before = np.ones((2, 4096), "f"), 0, resident_mib()
+        for _ in range(8):
+            sg.compile(traced(lambda x: x @ np.broadcast_to(np.float32(1), (4096, 9000)), x))(x)
+            most = max(most, resident_mib() - before)
+        print(most / 141)
+    """
+    assert float(python(code)) < 5  # times the weights, which a graph and its module each hold

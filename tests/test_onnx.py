@@ -392,6 +392,13 @@ def test_pow_knows_a_large_odd_exponent(base, kind, odd, constant):
         assert found.tobytes() == np.array(expected, base).tobytes()
 
 
+def test_integers_keep_their_digits_in_a_norm_and_a_scaled_product():
+    norm = parsed("(int32[2] x) => (int32[1] y) { y = ReduceL2(x) }")
+    assert sg.compile(sg.from_onnx(norm))(np.full(2, 50_000, "i4")) == 70710
+    product = parsed("(int64[1,1] a, int64[1,1] b) => (int64[1,1] y) { y = Gemm<alpha=3.0>(a, b) }")
+    assert sg.compile(sg.from_onnx(product))([[2**53 + 1]], [[1]]).item() == 3 * (2**53 + 1)
+
+
 def test_a_compiled_model_does_not_depend_on_its_file_even_for_weights_that_it_has_not_needed(tmp_path):
     text = "(float[n,64] x) => (float[m,64] y) { t = Slice(x, start, end) y = MatMul(t, w) }"
     w, bounds = normals((64, 64), "float32"), {"start": np.array([4096]), "end": np.array([2**63 - 1])}

@@ -323,7 +323,8 @@ def test_run_replaces_neither_another_archive_nor_a_page_nor_its_input(path):
     (page := path.with_name("index.html")).write_text("<!DOCTYPE html>\n<title>Mine</title>")
     np.savez(inputs := path.with_name("inputs.npz"), x0=X)
     (link := path.with_name("link.npz")).symlink_to(inputs)
-    for option, victim in (("--output", archive), ("--html", page), ("--output", inputs), ("--output", link)):
+    np.savez(weights := path.with_name("weights.npz"), w=X)
+    for option, victim in (("--html", page), *(("--output", x) for x in (archive, inputs, link, weights))):
         before = victim.read_bytes()
         done = command("run", str(path), "--input", str(inputs), option, str(victim))
         assert (done.returncode, "would replace" in done.stderr, victim.read_bytes()) == (1, True, before)

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from support import TARGETS, integers, product_graph, python
+from support import TARGETS, integers, needs_mkl, product_graph, python
 
 import stratagemm as sg
 from stratagemm.runtime import threads
@@ -89,6 +89,20 @@ def test_parent_and_child_both_work_after_a_fork(activity, target):
         print("done")
     """
     assert python(code, activity, target, STRATAGEMM_CACHE_DIR="/dev/null/none") == "done\n"
+
+
+@needs_mkl
+def test_a_child_does_not_wait_for_the_threads_of_gnus_openmp():
+    code = """
+        import signal
+        a = np.ones((300, 300), "f4")
+        sg.matmul(a, a, target="llvm -libs=mkl")
+        if os.fork() == 0:
+            signal.alarm(20)
+            os._exit(int(sg.matmul(a, a, target="llvm -libs=mkl")[0, 0] != 300))
+        print(os.wait()[1])
+    """
+    assert python(code, MKL_THREADING_LAYER="GNU", STRATAGEMM_NUM_THREADS=2) == "0\n"
 
 
 @linux_only

@@ -122,8 +122,12 @@ def dropout(node: Node) -> list[Value]:
     return [node[0], layout.broadcast_to(node.graph.constant(True), node[0].shape)]
 
 
+def _as_float(x: Value) -> Value:
+    return x.astype(float) if x.dtype.kind in "iu" else x
+
+
 def _log_sum_exp(x: Value, reduce: Callable[[Value, str], Value]) -> Value:
-    x = x.astype(float) if x.dtype.kind in "iu" else x
+    x = _as_float(x)
     top = reduce(x, "max")
     top = _where(apply("isinf", top), 0, top)
     return apply("log", reduce(apply("exp", x - top), "sum")) + top
@@ -132,7 +136,7 @@ def _log_sum_exp(x: Value, reduce: Callable[[Value, str], Value]) -> Value:
 # Each is given its input, and a function that reduces over the node's axes and keeps them.
 _REDUCTIONS: dict[str, Callable[[Value, Callable[[Value, str], Value]], Value]] = {
     "ReduceL1": lambda x, reduce: reduce(abs(x), "sum"),
-    "ReduceL2": lambda x, reduce: apply("sqrt", reduce(x * x, "sum")),
+    "ReduceL2": lambda x, reduce: apply("sqrt", reduce(_as_float(x) ** 2, "sum")),
     "ReduceLogSum": lambda x, reduce: apply("log", reduce(x, "sum")),
     "ReduceLogSumExp": _log_sum_exp,
     "ReduceMax": lambda x, reduce: reduce(x, "max"),

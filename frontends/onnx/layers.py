@@ -25,6 +25,8 @@ def gemm(node: Node) -> Value:
         x.mT if node.get(flag) and x.ndim > 1 else x for x, flag in ((node[0], "transA"), (node[1], "transB"))
     )
     alpha, beta, bias = node.get("alpha", 1.0), node.get("beta", 1.0), node.optional(2)
+    if a.dtype.kind == "i":  # a float factor would round large integers
+        alpha, beta = (int(factor) if factor.is_integer() else factor for factor in (alpha, beta))
     result = a @ b if alpha == 1 else a @ b * alpha
     result = result if bias is None or not beta else result + (bias if beta == 1 else bias * beta)
     return result if result.dtype == a.dtype else result.astype(a.dtype)

@@ -76,7 +76,7 @@ def _combined(line: Line, wide: Vectors) -> Value:
 
 
 def _sum(line: Line, wide: Vectors) -> Value:
-    """A lane's sum may overflow where the whole does not. Then the terms are scaled down, and summed again."""
+    """A lane's sum may overflow where the whole does not. Then the terms are summed again, scaled down."""
     totals, total = line.sum(line.read)
     result = line.f.variable(wide.convert(total, totals.dtype))
     overflowed = (total - total).compare("ne", 0)

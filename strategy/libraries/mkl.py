@@ -15,7 +15,7 @@ import numpy as np
 from ...codegen import machine
 from ...core.errors import UnavailableError
 from ...core.target import Target
-from . import calling
+from . import calling, mkl_layers
 from .library import Binding, Library
 from .rows import Rows
 
@@ -105,7 +105,7 @@ def _elsewhere(target: Target) -> str | None:
 
 def _thread_control(threads: int) -> tuple[int, ...]:
     binding = LIBRARY.open()
-    return binding.address("get_threads"), binding.address("set_threads"), threads
+    return binding.address("get_threads"), binding.address("set_threads"), mkl_layers.usable_threads(threads)
 
 
 ROWS = Rows(LIBRARY, SYMBOLS.get, _elsewhere, _thread_control).all()

@@ -14,6 +14,7 @@ from collections.abc import Sequence
 import threadpoolctl
 
 DISPATCHER = "libmkl_rt.so"
+_FIRST_PROCESS = os.getpid()
 # By the values of MKL_THREADING_LAYER: the layer, and the library that runs its threads.
 _THREADING = {
     "INTEL": ("intel_thread", "libiomp5.so"),
@@ -48,6 +49,11 @@ def load(dispatcher: str) -> ctypes.CDLL:
         raise OSError(f"{dispatcher}: {error}") from None
     threadpoolctl.register(_Threads)
     return handle
+
+
+def usable_threads(wanted: int) -> int:
+    """GNU's OpenMP waits for ever, in a forked child, for the threads that only its parent has."""
+    return 1 if os.getpid() != _FIRST_PROCESS and _threading_layer() == "GNU" else wanted
 
 
 def _threading_layer() -> str:
