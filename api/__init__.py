@@ -3,7 +3,7 @@
 import importlib as _importlib
 import typing as _typing
 
-from stratagemm.codegen.machine import lock as _lock
+from stratagemm.codegen.machine import locked as _locked
 from stratagemm.core.errors import (
     ArgumentError,
     DeviceError,
@@ -72,7 +72,7 @@ else:
     def __getattr__(name: str) -> object:
         if name not in _HOMES:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        with _lock:  # a child forked in the middle of an import would inherit its lock
+        with _locked():  # a child forked in the middle of an import would inherit its lock
             home = _importlib.import_module(_HOMES[name], __name__)
         return globals().setdefault(name, getattr(home, name, home))
 

@@ -28,17 +28,25 @@ VERSION = ".".join(map(str, llvm.llvm_version_info))
 # Branching to a 32-bit division triples the blocks that LLVM must compile, round code that is never hot.
 _TUNING = {"x86_64": ["-idivq-to-divl"], "aarch64": [], "nvptx64": []}
 
-# A fork waits for this lock, so that no child inherits LLVM in the middle of a job.
 lock = threading.RLock()
 os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
 
 
-def exclusive(function: Callable[Options, Result]) -> Callable[Options, Result]:
-    """Holds the lock and defers signals. If interrupted, llvmlite keeps its lock or frees a thing twice."""
+@contextlib.contextmanager
+def locked() -> Iterator[None]:
+    """A fork waits for this, so that no child inherits LLVM in the middle of a job.
 
+    Signals wait too. If interrupted, llvmlite keeps its lock or frees a thing twice, and Python 3.14's `with`
+    can keep ours.
+    """
+    with signals.deferred(), lock:
+        yield
+
+
+def exclusive(function: Callable[Options, Result]) -> Callable[Options, Result]:
     @functools.wraps(function)
     def call(*positional: Options.args, **named: Options.kwargs) -> Result:
-        with lock, signals.deferred():
+        with locked():
             return function(*positional, **named)
 
     return call

@@ -69,7 +69,7 @@ def number_slots(
     _apply(graph, op, [parameters.get(index, item) for index, item in enumerate(arguments)], operands, None)
     slots = {}
     for index, like in likes.items():
-        dtype = dtypes.get(index, np.asarray(like).dtype)
+        dtype = dtypes[index] if index in dtypes else np.asarray(like).dtype
         # Floats take any int, so then all ints share their programs.
         slots[index] = NumberSlot(like if widened(dtype).kind in "biu" else type(like)(), dtype, type(like))
     if len(_number_slots) >= _MOST_ENTRIES:

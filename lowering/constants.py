@@ -59,6 +59,10 @@ class Constant:
                 self._dense = self.weights.kept.setdefault("dense", self._dense)
         return self._dense
 
+    def kept(self, key: PackedKey | None) -> Array | None:
+        """A packed form, or for None the dense one, if it has been made."""
+        return self._dense if key is None else self._packed.get(key)
+
     def passing(self) -> Array:
         """Its elements, without keeping them."""
         return self._read() if self._dense is None else self._dense

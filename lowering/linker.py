@@ -149,11 +149,11 @@ class Linker:
             return Place(program.FIRST_ARRAY + storage.array, tensor.offset)
         if storage.constant is None:
             return Place(program.ARENA, offsets[storage] + tensor.offset)
-        with machine.lock:  # two threads must not each make a copy
-            if not form:
-                return Place(program.ABSOLUTE, storage.constant.dense().ctypes.data + tensor.offset)
-            packed = storage.constant.packed(*tensor.distinct_matrices(), form, self._slabs)
-        return Place(program.ABSOLUTE, packed.ctypes.data)
+        constant, key = storage.constant, form and (*tensor.distinct_matrices(), form)
+        if (array := constant.kept(key)) is None:
+            with machine.locked():  # two threads must not each make a copy
+                array = constant.packed(*key, self._slabs) if key else constant.dense()
+        return Place(program.ABSOLUTE, array.ctypes.data + (0 if key else tensor.offset))
 
 
 def _replaceable(given: list[Tensor], outputs: list[Tensor], jobs: list[Job]) -> set[Storage]:

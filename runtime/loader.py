@@ -21,7 +21,7 @@ _loaded: weakref.WeakValueDictionary[tuple[Code, CPU, int], LoadedKernel] = weak
 
 def object_code(description: object, ir: Callable[[CPU], str], cpu: CPU, opt_level: int) -> bytes:
     key = cache.key(repr((description, cpu, opt_level)))
-    with machine.lock:  # threads that want the same code compile it once
+    with machine.locked():  # threads that want the same code compile it once
         code = cache.read(key)
         if code is None:
             code = machine.object_code(ir(cpu), cpu, opt_level)

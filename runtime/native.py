@@ -66,7 +66,7 @@ loaded: Runtime | None = None
 def runtime() -> Runtime:
     global loaded
     if loaded is None:
-        with machine.lock:
+        with machine.locked():
             loaded = loaded or Runtime()
     return loaded
 

@@ -27,7 +27,7 @@ _registered: list[Row] = []
 @functools.cache
 def _file(name: str) -> ModuleType:
     """Rows are imported when they are first wanted, so that a CPU's user never waits for a GPU's."""
-    with machine.lock:  # a child forked in the middle of an import would inherit its lock
+    with machine.locked():  # a child forked in the middle of an import would inherit its lock
         return importlib.import_module(f".libraries.{name}" if name in LIBRARIES else f".{name}", __package__)
 
 

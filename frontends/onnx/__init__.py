@@ -13,7 +13,7 @@ def from_onnx(model: str | os.PathLike[str] | bytes | Any) -> Graph:
 
     A file's weights are read when the graph is compiled, so that they are held in memory only once.
     """
-    with machine.lock:  # a child forked in the middle of an import would inherit its lock
+    with machine.locked():  # a child forked in the middle of an import would inherit its lock
         try:
             from . import files, importer
         except ModuleNotFoundError as error:

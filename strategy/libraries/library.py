@@ -44,9 +44,9 @@ class Library:
     def open(self) -> Binding:
         """The library that the user's variable names, or else the first that can be found."""
         chosen = os.environ.get(self.variable, "")
-        with machine.lock:
-            if chosen not in self._open:
-                self._open[chosen] = self._search(chosen)
+        if chosen not in self._open:
+            with machine.locked():
+                self._open[chosen] = self._open.get(chosen) or self._search(chosen)
         return self._open[chosen]
 
     @machine.exclusive  # a child forked in the middle of this would inherit the loader's locks

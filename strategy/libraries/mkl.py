@@ -81,7 +81,7 @@ def _sums_bytes_exactly(routine: Any) -> bool:
     for m, n, k in ((1, 1, 2), (1, 64, 601), (48, 48, 601)):
         a, b, c = np.full((m, k), 255, np.uint8), np.full((k, n), 127, np.int8), np.zeros((m, n), np.int32)
         operands = a.ctypes, wide(k), 0, b.ctypes, wide(n), 0, ctypes.c_float(0), c.ctypes, wide(n)
-        with machine.lock:  # which a fork waits for
+        with machine.locked():  # which a fork waits for
             routine(
                 *flags,
                 wide(m),

@@ -15,6 +15,7 @@ import threadpoolctl
 
 DISPATCHER = "libmkl_rt.so"
 _FIRST_PROCESS = os.getpid()
+_CLOSE_ON_EXEC = 1
 # By the values of MKL_THREADING_LAYER: the layer, and the library that runs its threads.
 _THREADING = {
     "INTEL": ("intel_thread", "libiomp5.so"),
@@ -40,7 +41,8 @@ def load(dispatcher: str) -> ctypes.CDLL:
         os.path.join(folder, name.replace("rt", layer, 1)) for layer in ("intel_lp64", threading, "core")
     ]
     beside = os.path.join(folder, runtime)
-    descriptor = os.memfd_create("mkl")  # it stays open, as the loader knows a library by its path
+    # Portable builds of Python lack `os.memfd_create`. It stays open: the loader knows a library by its path.
+    descriptor = ctypes.CDLL(None).memfd_create(b"mkl", _CLOSE_ON_EXEC)
     os.write(descriptor, _needing([*layers, beside if os.path.exists(beside) else runtime]))
     try:
         handle = ctypes.CDLL(f"/proc/self/fd/{descriptor}", ctypes.RTLD_LOCAL)
