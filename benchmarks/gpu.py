@@ -1,8 +1,11 @@
 """Times our kernels on a GPU beside cuBLAS, through PyTorch, and beside a Triton kernel.
 
-Each contender writes into an array that is on the GPU already, and is waited for after every call.
+Each contender writes into an array that is on the GPU already. A call's time includes Python and the
+wait for its end. Its kernels' time is what PyTorch's profiler records. The contenders take turns, since the
+GPU's clock follows its load.
 """
 
+import statistics
 import sys
 from functools import partial
 
@@ -13,6 +16,7 @@ import triton.language as tl
 import stratagemm as sg
 from stratagemm.core import timing
 
+ROUNDS = 3
 LARGE = [(8192, 8192, 512), (4096, 4096, 4096), (2048, 3072, 768), (128, 4096, 4096), (1, 4096, 4096)]
 
 
@@ -41,18 +45,36 @@ def triton_product(a, w, bias, out, fused):
     return partial(launch, a, w, bias, out, *out.shape, a.shape[1], fused, 128, 64, num_warps=8, num_stages=4)
 
 
+def call_seconds(call):
+    return timing.seconds(call, budget=0.03)
+
+
+def kernel_seconds(call, count=20):
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        for _ in range(count):
+            call()
+    return sum(event.device_time_total for event in profile.key_averages()) / count / 1e6
+
+
+def waited_for(launch):
+    return lambda: (launch(), torch.cuda.synchronize())
+
+
 def race(title, flops, out, expected, contenders):
-    seconds = {}
-    for name, call in contenders.items():
+    for call in contenders.values():
         out.fill_(torch.nan)
         call()
         torch.testing.assert_close(out, expected, rtol=1e-2, atol=1e-2)
-        seconds[name] = timing.seconds(lambda: (call(), torch.cuda.synchronize()))
-    figures = (f"{name} {x * 1e6:,.1f} us ({seconds['cuBLAS'] / x:.2f}x)" for name, x in seconds.items())
-    print(f"{title}: {flops / seconds['cuda'] / 1e12:.1f} TFLOP/s; {', '.join(figures)}", flush=True)
+    print(title)
+    for what, measure in (("call", call_seconds), ("kernels", kernel_seconds)):
+        rounds = [{name: measure(call) for name, call in contenders.items()} for _ in range(ROUNDS)]
+        seconds = {name: statistics.median(each[name] for each in rounds) for name in contenders}
+        figures = (f"{name} {x * 1e6:,.1f} us ({seconds['cuBLAS'] / x:.2f}x)" for name, x in seconds.items())
+        print(f"  {what}: {flops / seconds['cuda'] / 1e12:.1f} TFLOP/s; {', '.join(figures)}", flush=True)
 
 
 def ours(function, *arrays, out):
+    """Our calls wait by themselves."""
     graph = sg.jit(function).trace(*arrays)
     return {
         target: partial(sg.compile(graph, target), *arrays, out=out)
@@ -72,8 +94,8 @@ def large(m, n, k, fused):
         )
 
     contenders = {
-        "cuBLAS": cublas,
-        "Triton": triton_product(a, w, bias, out, fused),
+        "cuBLAS": waited_for(cublas),
+        "Triton": waited_for(triton_product(a, w, bias, out, fused)),
         **ours(lambda a, w, bias: sg.gelu(a @ w.T + bias) if fused else a @ w.T, a, w, bias, out=out),
     }
     race(
@@ -87,7 +109,7 @@ def large(m, n, k, fused):
 
 def stack(size, batch=100_000):
     a, b, out = torch.randn((3, batch, size, size), device="cuda")
-    contenders = {"cuBLAS": partial(torch.bmm, a, b, out=out), **ours(sg.matmul, a, b, out=out)}
+    contenders = {"cuBLAS": waited_for(partial(torch.bmm, a, b, out=out)), **ours(sg.matmul, a, b, out=out)}
     race(f"float32 {batch} x {size}x{size}", 2 * batch * size**3, out, a @ b, contenders)
 
 

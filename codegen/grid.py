@@ -3,6 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from ..core.cpus import CPU
 from .builder import Function, Unit
@@ -11,7 +12,7 @@ from .values import VOID
 
 
 class DeviceKernel(Code):
-    """Its parameters are its operands' addresses and then its arguments, all of 64 bits."""
+    """Its parameters are its operands' addresses and its arguments, of 64 bits each, then any tensor maps."""
 
     @property
     def threads(self) -> int:
@@ -21,6 +22,11 @@ class DeviceKernel(Code):
     @property
     def shared_bytes(self) -> int:
         return 0
+
+    @property
+    def cluster(self) -> int:
+        """How many neighbouring blocks run together, and can reach each other's shared memory."""
+        return 1
 
     @property
     @abstractmethod
@@ -45,8 +51,20 @@ def together(kernels: Sequence[DeviceKernel], gpu: CPU) -> str:
         f = unit.function(f"{SYMBOL}{number or ''}", VOID, ())
         # Without the second, ptxas would spill registers to fit more blocks in.
         f.convention, f.attributes = "ptx_kernel ", f' "nvvm.maxntid"="{kernel.threads}" "nvvm.minctasm"="1"'
+        if kernel.cluster > 1:
+            f.attributes += f' "nvvm.cluster_dim"="{kernel.cluster},1,1"'
         kernel.emit(f)
     return str(unit)
+
+
+class TensorMap(NamedTuple):
+    """Describes an operand to the engine that copies boxes. The innermost axis is first, and contiguous."""
+
+    operand: int
+    itemsize: int
+    sizes: tuple[int, ...]
+    strides: tuple[int, ...]  # of the other axes
+    box: tuple[int, ...]
 
 
 @dataclass(frozen=True)
@@ -61,3 +79,4 @@ class Grid:
     failure: Callable[[str, int], Exception] | None = None
     # With these, its one operand is a table in memory: the tensors' addresses, and then these words.
     table: tuple[int, ...] | None = None
+    tensor_maps: tuple[TensorMap, ...] = ()

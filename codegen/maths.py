@@ -339,7 +339,7 @@ def _long_exp(x: Value, lost: Value) -> Value:
 def power(x: Value, y: Value) -> Value:
     """Within 1 epsilon, relative, and exact if the type holds the result. It is exp(y log x)."""
     f, form, size = x.function, _format(x), intrinsic("fabs", x)
-    if f.cpu.is_gpu or not f.cpu.fuses_multiply_add:
+    if not f.cpu.fuses_multiply_add:
         return from_libm("pow", x, y)
     logarithm, lost = _long_log(size)
     exponent, exponent_lost = _exact_product(y, logarithm)
@@ -353,9 +353,15 @@ def power(x: Value, y: Value) -> Value:
         odd = whole & rounded("rint", y * 0.5).compare("ne", y * 0.5)
         result = choose(odd, intrinsic("copysign", result, x), result)
         result = choose((x < 0) & ~whole, f.value(math.nan, x.type), result)
-        return _mended(result, ~(blank | in_range & (size >= least)), lambda: from_libm("pow", x, y))
+        return _mended(result, ~(blank | in_range & (size >= least)), lambda: _library_power(x, y))
 
     return _mended(usual, ~(in_range & (x >= least)), of_any_sign)
+
+
+def _library_power(x: Value, y: Value) -> Value:
+    """libdevice's float32 power can be more than an epsilon out."""
+    wide = Type("double", x.type.lanes) if x.function.cpu.is_gpu else x.type
+    return from_libm("pow", x.cast("fpext", wide), y.cast("fpext", wide)).cast("fptrunc", x.type)
 
 
 def rounded(how: str, x: Value) -> Value:
@@ -370,9 +376,12 @@ def from_libm(name: str, *arguments: Value) -> Value:
     lane, name = Type(type.scalar), name + "f" * (type.bits == 32)
     if f.cpu.is_gpu:
         f.unit.declare(f"declare {lane} @{LIBDEVICE_PREFIX}{name}({', '.join([str(lane)] * len(arguments))})")
-        return f.call(lane, LIBDEVICE_PREFIX + name, *(x.cast("bitcast", lane) for x in arguments)).cast(
-            "bitcast", type
-        )
+        result = arguments[0]
+        for index in range(type.lanes):
+            numbers = (f.emit(lane, f"extractelement {x}, i32 {index}") for x in arguments)
+            number = f.call(lane, LIBDEVICE_PREFIX + name, *numbers)
+            result = f.emit(type, f"insertelement {result}, {number}, i32 {index}")
+        return result
     f.unit.reserve(LIBM_TABLE, len(LIBM) * WORD)
     function, size = f.address_of(LIBM_TABLE).word(LIBM.index(name), PTR), type.bits // 8
     buffers = [f.stack(type.lanes * size) for _ in arguments]

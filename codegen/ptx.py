@@ -9,9 +9,18 @@ from .values import I32, I64, PTR, VOID, Index, Type, Value
 
 WARP = 32
 CHUNK = 16  # bytes in the widest load, and in a row of a matrix that `load_matrices` reads
+SHARED_ALIGNMENT = 1024  # which is the period of the widest swizzle
 _SIGNS = 0x80008000 - 2**32
 _GLOBAL, _SHARED = Type("ptr addrspace(1)"), Type("ptr addrspace(3)")
-_CONSTRAINTS = {"i16": "h", "i32": "r", "float": "f", _GLOBAL.scalar: "l", _SHARED.scalar: "l"}
+_CONSTRAINTS = {
+    "i16": "h",
+    "i32": "r",
+    "i64": "l",
+    "ptr": "l",
+    "float": "f",
+    _GLOBAL.scalar: "l",
+    _SHARED.scalar: "l",
+}
 
 
 def _special(f: Function, register: str) -> Value:
@@ -33,21 +42,34 @@ def blocks(f: Function) -> Value:
 
 def shared_memory(f: Function) -> Value:
     """The block's own. Its size is given at launch."""
-    f.unit.declare(f"@shared = external addrspace(3) global [0 x i8], align {8 * CHUNK}")
+    f.unit.declare(f"@shared = external addrspace(3) global [0 x i8], align {SHARED_ALIGNMENT}")
     return Value(f, _SHARED, "@shared").cast("addrspacecast", PTR)
 
 
-def _instruction(
-    f: Function, text: str, results: Sequence[Type], *operands: Value, pure: bool = False
+def shared_address(pointer: Value) -> Value:
+    """As the 32 bits that instructions on shared memory take."""
+    return pointer.cast("addrspacecast", _SHARED).cast("ptrtoint", I32)
+
+
+def instruction(
+    f: Function,
+    text: str,
+    results: Sequence[Type],
+    *operands: Value,
+    pure: bool = False,
+    updated: Sequence[Value] = (),
 ) -> list[Value]:
+    """`updated` holds the old values of results that must stay in their registers."""
     constraints = [
         *(f"={_CONSTRAINTS[type.scalar]}" for type in results),
         *(_CONSTRAINTS[operand.type.scalar] for operand in operands),
+        *map(str, range(len(updated))),
         *["~{memory}"] * (not pure),
     ]
     type = Type(f"{{{', '.join(map(str, results))}}}") if len(results) > 1 else (*results, VOID)[0]
-    call = f'call {type} asm sideeffect "{text};", "{",".join(constraints)}"'
-    call += f"({', '.join(map(str, operands))}) convergent"
+    statement = text if text.startswith("{") else f"{text};"
+    call = f'call {type} asm sideeffect "{statement}", "{",".join(constraints)}"'
+    call += f"({', '.join(map(str, (*operands, *updated)))}) convergent"
     if not results:
         f.do(call)
         return []
@@ -59,18 +81,22 @@ def _instruction(
 
 def barrier(f: Function) -> None:
     """Waits for the whole block, whose writes can then be read."""
-    _instruction(f, "bar.sync 0", ())
+    instruction(f, "bar.sync 0", ())
+
+
+def warp_barrier(f: Function) -> None:
+    instruction(f, "bar.warp.sync -1", ())
 
 
 def from_lane(value: Value, lane: Index) -> Value:
     """The value as another thread of the warp has it. All of the warp must ask together."""
-    f, bits = value.function, value.type.bits * value.type.lanes
+    f, bits = value.function, value.type.bits * max(value.type.lanes, 1)
     words, whole = I32.vector(-(-bits // 32)), Type(f"i{bits}")
     padded, source = Type(f"i{32 * words.lanes}"), f.value(lane).cast("trunc", I32)
     own = value.cast("bitcast", whole).cast("zext", padded).cast("bitcast", words)
     for index in range(words.lanes):
         word = f.emit(I32, f"extractelement {own}, i32 {index}")
-        (word,) = _instruction(f, "shfl.sync.idx.b32 $0, $1, $2, 31, -1", [I32], word, source, pure=True)
+        (word,) = instruction(f, "shfl.sync.idx.b32 $0, $1, $2, 31, -1", [I32], word, source, pure=True)
         own = f.emit(words, f"insertelement {own}, {word}, i32 {index}")
     return own.cast("bitcast", padded).cast("trunc", whole).cast("bitcast", value.type)
 
@@ -87,17 +113,17 @@ def start_copy(shared: Value, source: Value, size: Value | None = None) -> None:
     """Of one aligned chunk. The bytes past any `size` are not read, and become zeros."""
     operands = shared.cast("addrspacecast", _SHARED), source.cast("addrspacecast", _GLOBAL)
     text, sizes = "cp.async.cg.shared.global [$0], [$1], 16", [] if size is None else [size]
-    _instruction(shared.function, text + ", $2" * len(sizes), (), *operands, *sizes)
+    instruction(shared.function, text + ", $2" * len(sizes), (), *operands, *sizes)
 
 
 def close_copies(f: Function) -> None:
     """This thread's copies since the last such call become one set, even if there are none."""
-    _instruction(f, "cp.async.commit_group", ())
+    instruction(f, "cp.async.commit_group", ())
 
 
 def await_copies(f: Function, but: int) -> None:
     """All of this thread's sets, but for the latest few."""
-    _instruction(f, f"cp.async.wait_group {but}", ())
+    instruction(f, f"cp.async.wait_group {but}", ())
 
 
 def load_matrices(row: Value, transposed: bool) -> list[Value]:
@@ -106,7 +132,7 @@ def load_matrices(row: Value, transposed: bool) -> list[Value]:
     From each matrix, or its transpose, it gets the pair t % 4 of row t // 4.
     """
     text = f"ldmatrix.sync.aligned.m8n8.x4{'.trans' * transposed}.shared.b16 {{$0, $1, $2, $3}}, [$4]"
-    return _instruction(row.function, text, [I32] * 4, row.cast("addrspacecast", _SHARED))
+    return instruction(row.function, text, [I32] * 4, row.cast("addrspacecast", _SHARED))
 
 
 def multiply_matrices(
@@ -118,7 +144,7 @@ def multiply_matrices(
         f"mma.sync.aligned.m16n8k16.row.col.f32.{name}.{name}.f32 "
         "{$0, $1, $2, $3}, {$4, $5, $6, $7}, {$8, $9}, {$10, $11, $12, $13}"
     )
-    return _instruction(a[0].function, text, [x.type for x in sums], *a, *b, *sums, pure=True)
+    return instruction(a[0].function, text, [x.type for x in sums], *a, *b, *sums, pure=True)
 
 
 def float16_pairs(four: Value) -> list[Value]:
@@ -127,7 +153,7 @@ def float16_pairs(four: Value) -> list[Value]:
     assert isinstance(f.cpu, GPU)
     if f.cpu.converts_float8:
         pairs = (x.cast("trunc", Type("i16")) for x in (four, four.shifted("lshr", 16)))
-        return [_instruction(f, "cvt.rn.f16x2.e4m3x2 $0, $1", [I32], pair, pure=True)[0] for pair in pairs]
+        return [instruction(f, "cvt.rn.f16x2.e4m3x2 $0, $1", [I32], pair, pure=True)[0] for pair in pairs]
     # In a float16's place the bits are 256 times too small. Adding one to a NaN's carries into the top bit.
     found = []
     for pair in (four.shifted("shl", 8), four):

@@ -19,7 +19,6 @@ from ..runtime.cuda.program import DeviceProgram, KernelLaunch, Step
 from ..runtime.dispatcher import Signature
 from ..runtime.program import ABSOLUTE, ARENA, FIRST_ARRAY, Place
 from ..strategy import table
-from ..strategy.row import TYPICAL_MULTIPROCESSORS
 from . import self_checks
 from .constants import Constant
 from .memory import arena_offsets
@@ -27,9 +26,10 @@ from .planner import Plan, Planner, Situation
 from .tensors import Tensor
 
 
-def kernels(plan: Plan) -> Iterator[DeviceKernel]:
+def kernels(plan: Plan, target: Target) -> Iterator[DeviceKernel]:
+    assert isinstance(target.cpu, GPU)
     for job in plan.jobs:
-        if not job.empty and isinstance(grid := job.contest.on_device(TYPICAL_MULTIPROCESSORS), Grid):
+        if not job.empty and isinstance(grid := job.contest.on_device(target.cpu), Grid):
             yield grid.kernel
 
 
@@ -98,7 +98,7 @@ class DeviceLinker:
             return Place(ABSOLUTE, self._constants[storage.constant].address + tensor.offset)
 
         for job in jobs:
-            launch = job.contest.on_device(self._device.multiprocessors)
+            launch = job.contest.on_device(self.gpu)
             places = [place(job.tensors[index]) for index in launch.order]
             if not isinstance(launch, Grid):
                 steps.append(Step(launch.bind, tuple(places)))

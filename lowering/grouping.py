@@ -6,6 +6,7 @@ from typing import Any
 
 from ..codegen.grid import Grid
 from ..codegen.roster import work
+from ..core import gpus
 from ..core.dtypes import INT64
 from ..schedules.problem import Group, Listing, Member, Products
 from ..schedules.sharing import arithmetic_cycles
@@ -30,7 +31,7 @@ def grouped(jobs: Sequence[Job], choose: Choose) -> Iterator[Job]:
 def grouped_on_gpu(jobs: Sequence[Job], choose: Choose) -> Iterator[Job]:
     def key(job: Job) -> Hashable:
         p, winner = job.contest.problem, job.contest.winner
-        alone = choose(job, job.op, Products((p,)), winner).on_device(1)
+        alone = choose(job, job.op, Products((p,)), winner).on_device(gpus.model(0))
         return winner, alone.kernel if isinstance(alone, Grid) else p.c.dtype
 
     def steps(members: Sequence[Job]) -> Iterator[Job]:

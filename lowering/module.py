@@ -81,11 +81,11 @@ class Module:
         for number, (_, plan) in enumerate(forecast.likely_plans(planner, {})):
             if number == 0:
                 libraries.warn_of_unused(target, plan)
-            kernels |= dict.fromkeys(device_linker.kernels(plan) if on_gpu else linker.kernels(plan))
+            kernels |= dict.fromkeys(device_linker.kernels(plan, target) if on_gpu else linker.kernels(plan))
             if not missing and not on_gpu:
                 dispatcher.linker.prepare(plan)
         self._planner, self._dispatcher, self._kernels = planner, dispatcher, list(kernels)
-        with machine.lock:  # another module may share them
+        with machine.locked():  # another module may share them
             for constant in planner.all_constants():
                 constant.release_source()
         if missing:

@@ -12,7 +12,7 @@ import numpy as np
 
 from ..codegen.grid import Grid
 from ..codegen.ptx import WARP
-from ..core.dtypes import FLOAT32, INT64, Array, DType
+from ..core.dtypes import FLOAT32, HALVES, INT64, Array, DType
 from ..core.errors import DeviceError
 from ..core.gpus import GPU
 from ..core.target import Target
@@ -29,14 +29,20 @@ from .jobs import Job
 from .planner import Known, Plan, Planner, Situation
 
 # m, n and k. Those of the tiled families end inside a tile, and go round the ring of stages.
-_SIZES = {"small": (7, 5, 9), "rows": (3, 5, 100), "tiled": (70, 24, 40), "tensor": (136, 80, 400)}
+_SIZES = {
+    "small": (7, 5, 9),
+    "rows": (3, 5, 104),
+    "tiled": (70, 24, 40),
+    "tensor": (136, 80, 400),
+    "warpgroups": (136, 80, 600),
+}
 
 
 def require(
     plan: Plan, device: Device, gpu: GPU, target: Target, link: Callable[[Plan, int], DeviceProgram]
 ) -> None:
     for job in plan.jobs:
-        if job.empty or not isinstance(grid := job.contest.on_device(device.multiprocessors), Grid):
+        if job.empty or not isinstance(grid := job.contest.on_device(gpu), Grid):
             continue
         build, *details = _case_for(job, grid)
         if (key := (gpu, target.opt_level, build, *details)) in device.kept:
@@ -93,7 +99,8 @@ def _case_for(job: Job, grid: Grid) -> tuple[Any, ...]:
 def _product(
     case: Case, op: str, family: str, sums: DType, a: tuple[DType, bool], b: tuple[DType, bool]
 ) -> Value:
-    (m, n, k), case.force = _SIZES[family], {op: f"{op}.nvptx.{family}"}
+    m, n, k = _SIZES[family]
+    case.force = {op: f"{op}.nvptx.{'tensor' if family == 'warpgroups' else family}"}
 
     def product(
         rows: int, batch: tuple[int, ...], stack: tuple[int, ...], *more: Value, **flags: bool
@@ -107,6 +114,8 @@ def _product(
         return product(m, (), (3,), case.given(np.array([0, 8, 8, m])))
     if op == "grouped_matmul":
         return indexing.concat([product(8, (), ()), product(m, (), ())], 0)
+    if family == "tensor" and a[0] in HALVES:  # rows that no tensor map can describe keep it in this form
+        n += 2
     batch = () if family == "tensor" else (2,)
     return product(m, batch, batch, transpose_a=False, transpose_b=False)
 

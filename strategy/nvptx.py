@@ -1,20 +1,41 @@
 """The rows for kernels that are generated for a GPU. Among equal priorities, the earlier row wins."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from ..codegen.grid import Grid
+from ..core import gpus
+from ..core.gpus import GPU
+from ..core.target import Target
 from ..graph import blas
 from ..graph.lines import OPS as LINE_OPS
-from ..schedules.gpu import elements, lines, small, solve, tensor, tiled
+from ..schedules.gpu import elements, lines, small, solve, tensor, tiled, warpgroups
+from ..schedules.gpu.worklists import Tiled
 from ..schedules.problem import Product, Routine, Solve
-from .row import GENERAL, GROUP_OPS, SPECIALISED, TYPICAL_MULTIPROCESSORS, OnDevice, Row
+from .row import GENERAL, GROUP_OPS, SPECIALISED, OnDevice, Row
 
-Launcher = Callable[[Any, int], Grid]
+Launcher = Callable[[Any, GPU], Grid]
+
+
+def _on_tensor_cores(problem: Tiled, gpu: GPU) -> Grid:
+    if gpu.has_warpgroups and isinstance(problem, Product) and warpgroups.takes(problem):
+        return warpgroups.launch(problem, gpu)
+    return tensor.launch(problem, gpu)
+
+
+def _summary(launch: Launcher, problem: Any, target: Target) -> str:
+    """Without `-arch`, a call's own GPU decides the form."""
+    assert isinstance(target.cpu, GPU)
+    usual = launch(problem, target.cpu).kernel.summary()
+    on_hopper = usual if target.cpu.capability else launch(problem, gpus.named("sm_90a")).kernel.summary()
+    return usual if on_hopper == usual else f"{usual}; on sm_90, {on_hopper}"
+
+
 _PRODUCTS: dict[str, tuple[int, Launcher, Callable[[Any], str | None]]] = {
     "small": (SPECIALISED, small.launch, small.rejects),
     "rows": (SPECIALISED, small.launch_thin, small.rejects_thin),
-    "tensor": (SPECIALISED, tensor.launch, tensor.rejects),
+    "tensor": (SPECIALISED, _on_tensor_cores, tensor.rejects),
     "tiled": (GENERAL, tiled.launch, lambda _: None),
 }
 
@@ -26,20 +47,20 @@ def _row(
         name,
         priority,
         lambda problem, _: rejects(problem),
-        lambda problem, _: launch(problem, TYPICAL_MULTIPROCESSORS).kernel.summary(),
+        partial(_summary, launch),
         OnDevice(launch),
         "cuda",
     )
 
 
-def _routine(routine: Routine, multiprocessors: int) -> Grid:
+def _routine(routine: Routine, gpu: GPU) -> Grid:
     """It comes to a product, a solve or a formula, which runs as it would by itself."""
     work = routine.work
     if isinstance(work, Product):
         launch = next(launch for _, launch, rejects in _PRODUCTS.values() if rejects(work) is None)
     else:
         launch = solve.launch if isinstance(work, Solve) else elements.launch
-    return launch(work, multiprocessors)
+    return launch(work, gpu)
 
 
 ROWS = (

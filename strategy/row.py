@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING, Any
 
 from ..codegen.grid import Grid
 from ..codegen.kernel import Launch
+from ..core.gpus import GPU
 from ..core.target import Target
 
 if TYPE_CHECKING:
     from ..runtime.cuda.program import LibraryCall
 
 LIBRARY_PRIORITY, SPECIALISED, GENERAL = 30, 20, 10
-TYPICAL_MULTIPROCESSORS = 132  # for a GPU that is not at hand
 GENERATORS = ("llvm", "nvptx")
 GROUP_OPS = ("grouped_matmul", "segment_matmul")
 
@@ -28,7 +28,7 @@ class InPython:
 
 @dataclass(frozen=True, eq=False)
 class OnDevice:
-    launch: Callable[[Any, int], "Grid | LibraryCall"]  # given the GPU's count of multiprocessors
+    launch: Callable[[Any, GPU], "Grid | LibraryCall"]
 
 
 @dataclass(frozen=True, eq=False)

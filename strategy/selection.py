@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from ..codegen.grid import Grid
 from ..codegen.kernel import Launch
 from ..core.errors import SelectionError
+from ..core.gpus import GPU
 from ..core.target import LIBRARIES, Target
 from .explanation import Candidate
 from .measurements import Measurement, Record, varied
@@ -48,7 +49,7 @@ class Contest:
             self.record = record
         self.winner = self._first_willing()
         self._launches: dict[int, Launch] = {}
-        self._grids: dict[int, Grid | LibraryCall] = {}
+        self._grids: dict[GPU, Grid | LibraryCall] = {}
 
     def launch(self, threads: int) -> Launch | None:
         """The winner's, or None if that is written in Python."""
@@ -58,11 +59,11 @@ class Contest:
             self._launches[threads] = self.winner.runs(self.problem, self.target, threads)
         return self._launches[threads]
 
-    def on_device(self, multiprocessors: int) -> "Grid | LibraryCall":
+    def on_device(self, gpu: GPU) -> "Grid | LibraryCall":
         assert isinstance(self.winner.runs, OnDevice)
-        if multiprocessors not in self._grids:
-            self._grids[multiprocessors] = self.winner.runs.launch(self.problem, multiprocessors)
-        return self._grids[multiprocessors]
+        if gpu not in self._grids:
+            self._grids[gpu] = self.winner.runs.launch(self.problem, gpu)
+        return self._grids[gpu]
 
     @property
     def has_faster(self) -> bool:

@@ -20,7 +20,6 @@ import stratagemm as sg
 from stratagemm.core import cpus, dlpack
 from stratagemm.core.target import LIBRARIES
 from stratagemm.lowering.planner import Planner
-from stratagemm.runtime.cuda import arrays as device_arrays
 from stratagemm.runtime.cuda import device, driver
 from stratagemm.strategy import table
 
@@ -294,11 +293,10 @@ def on_gpu(array, view=lambda x: x):
         stored.whole = Transposed(stored.whole)
         return stored
     gpu = device.get(0)
-    with gpu.working():
-        remote, memory = device_arrays.empty(gpu, array.shape, array.dtype)
-        if array.size:
-            driver.call("cuMemcpyHtoD", memory.address, array.ctypes.data, array.nbytes)
-    return Foreign(sg.DeviceArray(gpu, remote, memory), view)
+    whole = gpu.run(sg.DeviceArray, gpu, array.shape, array.dtype)
+    if array.size:
+        gpu.run(driver.call, "cuMemcpyHtoD", whole.address, array.ctypes.data, array.nbytes)
+    return Foreign(whole, view)
 
 
 class Transposed(NamedTuple):

@@ -172,7 +172,7 @@ def test_a_refused_option_does_not_spoil_an_equal_one():
 
 
 def test_copies_too_large_for_memory():
-    swapped = np.broadcast_to(np.ones(1, ">f4"), (2**22, 2**22))
+    swapped = np.broadcast_to(np.ones(1, ">f4"), (2**23, 2**23))  # beyond any address space
     for mistake in (lambda: sg.matmul(swapped, swapped[0]), lambda: sg.Graph().constant(swapped)):
         with pytest.raises(sg.OutOfMemoryError):
             mistake()

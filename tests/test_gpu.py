@@ -89,7 +89,11 @@ def test_every_row_in_every_layout(name):
     [
         ("small", "float32", (70, 3, 3, 3)),
         ("small", "float64", (2, 32, 32, 32)),
+        ("small", "float32", (4099, 6, 12, 8)),
+        ("small", "complex64", (4096, 3, 2, 6)),
+        ("small", "float16", (4096, 5, 8, 24)),
         ("rows", "float32", (1, 1, 300, 33)),
+        ("rows", "bfloat16", (2, 1, 30, 520)),
         ("rows", "complex64", (2, 70, 2, 100)),
         ("tiled", "float32", (1, 600, 65, 17)),
         ("tiled", "float32", (2, 129, 260, 9)),
@@ -101,7 +105,7 @@ def test_every_row_in_every_layout(name):
     ],
 )
 def test_both_sides_of_each_edge(name, dtype, sizes):
-    for layouts in (("c", "transposed", "c"), ("transposed", "c", "c")):
+    for layouts in (("c", "transposed", "c"), ("transposed", "c", "c"), ("c", "c", "c")):
         out_dtype = "float32" if dtype in SHORT else None
         assert multiplies(f"batch_matmul.nvptx.{name}", sizes, dtype, layouts, out_dtype)
 
@@ -284,3 +288,20 @@ def test_cublas_is_never_given_an_epilogue():
 
     a, b = integers((8, 16), "int8"), integers((6, 16), "int8")
     np.testing.assert_array_equal(sg.jit(function, CUBLAS)(a, b), function(a, b))
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32", "complex64", "int8"])
+@pytest.mark.parametrize("start", [0, 1])
+def test_wide_accesses_at_any_address(dtype, start):
+    x, y = integers((3, 161), dtype), integers((9, 161), dtype)
+    cut = (..., slice(start, start + 160))
+    there, other, out = (on_gpu(array, lambda x: x[cut]) for array in (x, y, x))
+    np.testing.assert_array_equal(sg.dense(there, other, target="cuda"), x[cut] @ y[cut].T)
+    sg.add(there, y[:3, :1], out=out, target="cuda")
+    x[cut] += y[:3, :1]
+    np.testing.assert_array_equal(out.whole.numpy(), x)
+
+
+def test_a_function_of_libdevice_in_an_epilogue():
+    a = normals((128, 128), "float32") / 8
+    assert_close(sg.jit(lambda a: np.sin(a @ a), "cuda")(a), np.sin(a @ a))

@@ -307,3 +307,33 @@ def test_a_bad_problem_in_a_list_is_found_before_any_is_written():
     with pytest.raises(sg.ShapeError, match="problem 1"):
         sg.blas.axpy_batch([A[0], A[0]], outputs, target="cuda")
     np.testing.assert_array_equal(outputs[0].whole.numpy(), A[0])
+
+
+def test_a_call_that_is_known_reads_the_new_values_and_a_changed_one_is_checked_again():
+    module = sg.compile(traced(lambda x: x @ x, A), "cuda")
+    x, out = on_gpu(A).whole, on_gpu(A).whole
+    for scale in (1, 2, 3):
+        sg.multiply(A, scale, out=x, target="cuda")
+        assert module(x, out=out) is out
+        for result in (out, module(x), module(x0=x)):
+            np.testing.assert_array_equal(result, A @ A * scale**2)
+    for _ in range(2):
+        sg.negative(A, out=x, target="cuda")
+        np.testing.assert_array_equal(module(x, out=x), A @ A)
+    with pytest.raises(sg.ArgumentError, match="expected 1 inputs"):
+        module(x, out)
+
+
+def test_pytorchs_tensors_are_known_by_more_than_their_address(real_gpu):
+    torch = pytest.importorskip("torch")
+    x = torch.from_numpy(A + 1j * A.T).cuda()
+    real = x.real.contiguous()
+    for view in (x, x.T, real, real.T, real.view(torch.int32), real[:20], real[::2]) * 2:
+        assert torch.equal(torch.from_dlpack(sg.negative(view, target="cuda")), -view)
+    for view in (x.conj(), real.detach().requires_grad_()):
+        with pytest.raises(sg.ArgumentError):
+            sg.negative(view, target="cuda")
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(10**8)
+        real += 1  # still queued when we are called
+        np.testing.assert_array_equal(sg.negative(real, target="cuda"), -A - 1)

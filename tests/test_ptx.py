@@ -36,6 +36,7 @@ def assembled(graph, arch, folder):
     assert done.returncode == 0, done.stderr
     spills = re.findall(r"(\d+) bytes spill stores, (\d+) bytes spill loads", done.stderr)
     assert len(spills) >= ptx.count(".entry") > 0
+    assert "Performance Loss" not in done.stderr
     assert set(spills) == {("0", "0")}, done.stderr
     return ptx
 
@@ -78,7 +79,7 @@ class TestPtxas:
     @pytest.mark.parametrize("dtype", SHORT)
     def test_tensor_cores(self, dtype, arch, tmp_path):
         def fused(a, b, bias, *rest):
-            return *products(a, b, bias, *rest), sg.gelu(a @ b.T + bias), a.T @ b, a[:, 1:] @ b[1:]
+            return *products(a, b, bias, *rest), sg.gelu(a @ b.T + bias), np.sin(a.T @ b), a[:, 1:] @ b[1:]
 
         ptx = assembled(product_graph(dtype, fused), arch, tmp_path)
         kind = "bf16" if dtype == "bfloat16" else "f16"

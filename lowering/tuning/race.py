@@ -144,8 +144,7 @@ class Race:
         if not self._trial.target.cpu.is_gpu:
             return given
         device = device_linker.find(self._trial.target, 0)
-        with device.working():
-            return [device_arrays.copied(device, array) for array in given]
+        return [device.run(device_arrays.copied, device, array) for array in given]
 
     def _agrees(self, result: Array, expected: Array) -> bool:
         dtype = expected.dtype

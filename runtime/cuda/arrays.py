@@ -1,5 +1,7 @@
 """Arrays on a GPU: new ones, copies in both directions, and the results that users are given."""
 
+import functools
+import math
 from typing import Any
 
 import numpy as np
@@ -35,15 +37,14 @@ def _over(
     )
 
 
-def empty(device: Device, shape: tuple[int, ...], dtype: DType) -> tuple[Remote, Memory]:
-    memory = device.allocate(int(np.prod(shape, dtype=object)) * dtype.itemsize)
-    return _over(device, memory, shape, dtype, dense_strides(shape, dtype.itemsize)), memory
+def empty(device: Device, shape: tuple[int, ...], dtype: DType) -> Remote:
+    return DeviceArray(device, shape, dtype)._remote
 
 
 def copied(device: Device, array: Array) -> Remote:
     """From either side. The strides are kept, unless that would mean sending gaps from the CPU."""
     if not array.size:
-        return empty(device, array.shape, array.dtype)[0]
+        return empty(device, array.shape, array.dtype)
     low, high = reach(array.shape, array.strides, array.itemsize)
     remote = isinstance(array, Remote)
     if not remote and (high - low > array.nbytes or any(stride % array.itemsize for stride in array.strides)):
@@ -64,14 +65,20 @@ def fetch(device: Device, source: Array, target: Array) -> Array:
 class DeviceArray(dlpack.Resident):
     """A result on a GPU. `torch.from_dlpack` and `cupy.from_dlpack` take it without a copy."""
 
-    def __init__(self, device: Device, remote: Remote, memory: Memory) -> None:
-        self._device, self._remote, self._memory = device, remote, memory
-        self.shape, self.dtype, self.ndim = remote.shape, remote.dtype, remote.ndim
+    def __init__(self, device: Device, shape: tuple[int, ...], dtype: DType) -> None:
+        """A new one, in C order."""
+        self._device, self._memory = device, device.allocate(math.prod(shape) * dtype.itemsize)
+        self.gpu, self.address = device.number, self._memory.address
+        self.shape, self.dtype, self.ndim = shape, dtype, len(shape)
+
+    @functools.cached_property
+    def _remote(self) -> Remote:  # type: ignore[override]
+        strides = dense_strides(self.shape, self.dtype.itemsize)
+        return _over(self._device, self._memory, self.shape, self.dtype, strides)
 
     def numpy(self) -> Array:
         """A copy on the CPU."""
-        with self._device.working():
-            return fetch(self._device, self._remote, np.empty(self.shape, self.dtype))
+        return self._device.run(fetch, self._device, self._remote, np.empty(self.shape, self.dtype))
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         if copy is False:

@@ -5,13 +5,14 @@ read any array at once, from any stream.
 """
 
 import contextlib
+import dataclasses
 import functools
 import hashlib
 import threading
 import weakref
 from collections import deque
-from collections.abc import Callable, Hashable, Iterator
-from typing import Any
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -25,6 +26,7 @@ from .. import loader
 from . import driver
 from .driver import call
 
+Result = TypeVar("Result")
 _SPARE_BYTES = 2**30  # at most, are kept after they are freed
 _LEAST_BYTES = 512
 _devices: dict[int, "Device"] = {}
@@ -51,7 +53,7 @@ class Function:
 
 
 class Device:
-    """All but its attributes is for use within `working()`."""
+    """All but its attributes is for use within `run`."""
 
     def __init__(self, number: int) -> None:
         handle, attributes = call("cuDeviceGet", number), driver.api().CUdevice_attribute
@@ -76,22 +78,23 @@ class Device:
         """What to compile for."""
         if self.capability < (least := wanted.capability or gpus.OLDEST):
             raise UnavailableError(f"the code needs sm_{least}, and the {self.name} is sm_{self.capability}")
-        return gpus.model(wanted.capability or self.capability)
+        is_named = wanted.capability and not wanted.has_warpgroups
+        gpu = wanted if is_named else gpus.model(self.capability, for_it_alone=True)
+        return dataclasses.replace(gpu, multiprocessors=self.multiprocessors)
 
-    @contextlib.contextmanager
-    def working(self) -> Iterator[None]:
-        """One thread at a time."""
+    def run(self, work: Callable[..., Result], *arguments: Any) -> Result:
+        """With its context current, and one thread at a time."""
         driver.start()
-        with self._lock, self._current():
-            yield
+        with self._lock:
+            return self._in_context(work, *arguments)
 
-    @contextlib.contextmanager
-    def _current(self) -> Iterator[None]:
+    def _in_context(self, work: Callable[..., Result], *arguments: Any) -> Result:
         call("cuCtxPushCurrent", self._context)
         try:
             self._tidy()
-            yield
+            result = work(*arguments)
             self._tidy()
+            return result
         finally:
             call("cuCtxPopCurrent")
 
@@ -107,8 +110,7 @@ class Device:
         self._dropped.append(release)
         if not driver.forked() and self._lock.acquire(blocking=False):
             try:
-                with self._current():
-                    pass
+                self._in_context(self._tidy)
             finally:
                 self._lock.release()
 

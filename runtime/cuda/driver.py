@@ -46,9 +46,9 @@ def start() -> None:
 
 def call(name: str, *arguments: Any) -> Any:
     """Gives the function's one result, if it has any."""
-    status, *results = getattr(api(), name)(*arguments)
-    if status.name == "CUDA_ERROR_OUT_OF_MEMORY":
-        raise OutOfMemoryError(f"what {name} needs does not fit in the GPU's memory")
-    if status:
+    found = getattr(api(), name)(*arguments)
+    if status := found[0]:
+        if status.name == "CUDA_ERROR_OUT_OF_MEMORY":
+            raise OutOfMemoryError(f"what {name} needs does not fit in the GPU's memory")
         raise DeviceError(f"{name} failed with {status.name}")
-    return results[0] if results else None
+    return found[1] if len(found) > 1 else None

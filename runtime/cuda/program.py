@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...codegen.grid import Grid
+from ...codegen.grid import Grid, TensorMap
 from ...codegen.values import WORD
 from ...core.dlpack import LEGACY_STREAM
 from ...core.dtypes import DType
@@ -19,7 +19,8 @@ from .device import Device, Function
 from .driver import call
 
 LEAST_REPLAYED = 3  # steps
-_MOST_BINDINGS = 16
+# A short program may serve each layer of a model in turn, so it keeps more sets of addresses.
+_LEAST_BINDINGS, _MOST_BOUND_STEPS = 16, 512
 
 Enqueue = Callable[[int], None]  # takes a stream
 Bind = Callable[[Device, Sequence[int]], Enqueue]  # takes the operands' addresses
@@ -40,7 +41,9 @@ class KernelLaunch:
         self._words = np.array(
             [*([self._table.address] if self._table else addresses), *grid.arguments], np.int64
         )
-        self._pointers = self._words.ctypes.data + WORD * np.arange(len(self._words))
+        self._tensor_maps = [_encoded(each, addresses[each.operand]) for each in grid.tensor_maps]
+        words = range(self._words.ctypes.data, self._words.ctypes.data + self._words.nbytes, WORD)
+        self._pointers = np.array([*words, *(each.getPtr() for each in self._tensor_maps)], np.int64)
         self._shape = grid.blocks, 1, 1, grid.kernel.threads, 1, 1, grid.kernel.shared_bytes
         self._parameters = self._pointers.ctypes.data
 
@@ -53,6 +56,25 @@ class KernelLaunch:
         node.gridDimX, node.gridDimY, node.gridDimZ = self._shape[:3]
         node.blockDimX, node.blockDimY, node.blockDimZ, node.sharedMemBytes = self._shape[3:]
         return call("cuGraphAddKernelNode", graph, after, len(after), node)
+
+
+def _encoded(tensor_map: TensorMap, address: int) -> Any:
+    """Elements are only copied, so their size is all that counts."""
+    api, (_, itemsize, sizes, strides, box) = driver.api(), tensor_map
+    return call(
+        "cuTensorMapEncodeTiled",
+        api.CUtensorMapDataType[f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * itemsize}"],
+        len(sizes),
+        address,
+        [*map(api.cuuint64_t, sizes)],
+        [*map(api.cuuint64_t, strides)],
+        [*map(api.cuuint32_t, box)],
+        [api.cuuint32_t(1)] * len(sizes),
+        api.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+        api.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
+        api.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+        api.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+    )
 
 
 class Step(NamedTuple):
@@ -74,8 +96,22 @@ class DeviceProgram:
 
     def run(self, device: Device, arrays: Sequence[int]) -> None:
         """Given the address of each array's buffer."""
-        arena = device.allocate(self.arena_bytes)
-        buffers, statuses = (0, arena.address, *arrays), np.zeros(len(self.failures), np.int64)
+        arena = device.allocate(self.arena_bytes) if self.arena_bytes else None
+        start = arena.address if arena else 0
+        binding = self._binding(device, (0, start, *arrays))
+        try:
+            if self.failures:
+                call("cuMemsetD8", start + min(self.failures), 0, WORD * len(self.failures))
+            binding.enqueue(device, self.replays and len(self.steps) >= LEAST_REPLAYED)
+        finally:
+            device.wait()
+        if self.failures:
+            statuses = device.download(start + min(self.failures), np.empty(len(self.failures), np.int64))
+            for failure, status in zip(self.failures.values(), statuses, strict=True):
+                if status:
+                    raise failure(int(status))
+
+    def _binding(self, device: Device, buffers: tuple[int, ...]) -> "_Binding":
         binding = self._bindings.pop(buffers, None) or _Binding(
             [
                 step.bind(device, [buffers[buffer] + offset for buffer, offset in step.places])
@@ -83,20 +119,9 @@ class DeviceProgram:
             ]
         )
         self._bindings[buffers] = binding
-        if len(self._bindings) > _MOST_BINDINGS:
+        if len(self._bindings) > max(_LEAST_BINDINGS, _MOST_BOUND_STEPS // max(len(self.steps), 1)):
             del self._bindings[next(iter(self._bindings))]
-        first_status = arena.address + min(self.failures, default=0)
-        try:
-            if self.failures:
-                call("cuMemsetD8", first_status, 0, statuses.nbytes)
-            binding.enqueue(device, self.replays and len(self.steps) >= LEAST_REPLAYED)
-        finally:
-            device.wait()
-        for failure, status in zip(
-            self.failures.values(), device.download(first_status, statuses), strict=True
-        ):
-            if status:
-                raise failure(int(status))
+        return binding
 
 
 @dataclass

@@ -1,1 +1,1 @@
-"""Kernel templates for a GPU. Each has a `launch(problem, multiprocessors)`."""
+"""Kernel templates for a GPU. Each has a `launch(problem, gpu)`."""

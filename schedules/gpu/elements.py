@@ -6,9 +6,11 @@ from typing import NamedTuple
 from ...codegen.builder import Function
 from ...codegen.formulas import Formula
 from ...codegen.grid import Grid
+from ...codegen.ptx import CHUNK
 from ...codegen.values import Index, Value
 from ...codegen.vectors import Vectors
 from ...core.dtypes import DType
+from ...core.gpus import GPU
 from .. import gather
 from ..numbers import late, separate
 from ..problem import Axis, Gather, Pointwise, count
@@ -21,9 +23,14 @@ from .threads import (
     in_triangle,
     item,
     late_axes,
+    load_chunk,
     located,
+    store_chunk,
     tasks,
 )
+
+_WIDEST = 8
+_COSTLY_CYCLES = 100  # such a formula is limited by its arithmetic, and slow to compile
 
 
 class Schedule(NamedTuple):
@@ -33,14 +40,22 @@ class Schedule(NamedTuple):
     formula: Formula
     triangle: int = 0
     indexed: tuple[tuple[Index, Index], ...] = ()
+    width: int = 1  # of the neighbours that a thread takes together
+    contiguous: tuple[bool, ...] = ()  # which operands have that many, and not one for all
 
 
-def launch(problem: Pointwise | Gather, multiprocessors: int) -> Grid:
+def launch(problem: Pointwise | Gather, gpu: GPU) -> Grid:
     dtypes = tuple(operand.dtype for operand in problem.operands)
     order, axes = tuple(range(len(dtypes))), element_axes(problem, not getattr(problem, "triangle", 0))
-    common, blocks = (late(count(axes)), late_axes(axes), dtypes), blocks_for(count(axes), multiprocessors)
+    width = _width(problem, axes[-1]) if isinstance(problem, Pointwise) else 1
+    extent, strides = axes[-1]
+    axes = (*axes[:-1], Axis(extent // width, tuple(stride * width for stride in strides)))
+    common, blocks = (late(count(axes)), late_axes(axes), dtypes), blocks_for(count(axes), gpu)
     if isinstance(problem, Pointwise):
-        schedule, arguments = separate(Schedule(*common, problem.formula, problem.triangle))
+        contiguous = tuple(width > 1 and stride > 0 for stride in strides)
+        schedule, arguments = separate(
+            Schedule(*common, problem.formula, problem.triangle, (), width, contiguous)
+        )
         return Grid(Mapping(schedule, len(order)), order, arguments, blocks)
     indexed = tuple((late(size), late(stride)) for size, stride in problem.indexed)
     schedule, arguments = separate(Schedule(*common, Formula(dtypes[:1]), indexed=indexed))
@@ -49,19 +64,41 @@ def launch(problem: Pointwise | Gather, multiprocessors: int) -> Grid:
     return Grid(Bounds(schedule, 2), order, arguments, blocks, partial(gather.out_of_range, problem))
 
 
+def _width(problem: Pointwise, innermost: Axis) -> int:
+    """Memory runs at its full speed only for wide accesses."""
+    dtypes = [operand.dtype for operand in problem.operands]
+    width = min(CHUNK // max(dtype.itemsize for dtype in dtypes), _WIDEST)
+    steps_on = all(stride in (0, x.itemsize) for stride, x in zip(innermost.strides, dtypes, strict=True))
+    is_plain = not problem.triangle and all(dtype.kind != "b" for dtype in dtypes)
+    is_cheap = problem.formula.cycles < _COSTLY_CYCLES
+    return width if steps_on and is_plain and is_cheap and not innermost.extent % width else 1
+
+
 class Mapping(Template[Schedule]):
     family = "pointwise"
 
     def summary(self) -> str:
-        return "a thread for each element"
+        width = self.schedule.width
+        return f"a thread for each {width} elements" if width > 1 else "a thread for each element"
 
     def body(self, f: Function, s: Schedule, addresses: list[Value]) -> None:
-        vectors = Vectors(f.cpu, s.dtypes[-1], 1)
+        vectors = Vectors(f.cpu, s.dtypes[-1], s.width)
+
+        def read(address: Value, dtype: DType, is_contiguous: bool) -> Value:
+            own = vectors._replace(dtype=dtype)
+            if is_contiguous:
+                return load_chunk(own, address, dtype)
+            return own.pick(element(address, dtype), [0] * s.width)
+
         for index in tasks(f, s.total):
             position = coordinates(s.axes, index)
             *sources, target = located(s.axes, addresses, position)
             for _ in f.when(not s.triangle or in_triangle(s.triangle, *position[-2:])):
-                vectors.store(target, s.formula.evaluate(vectors, [*map(element, sources, s.dtypes)]), 1)
+                result = s.formula.evaluate(vectors, [*map(read, sources, s.dtypes, s.contiguous)])
+                if s.width > 1:
+                    store_chunk(vectors, target, result)
+                else:
+                    vectors.store(target, result, 1)
 
 
 class Gathering(Template[Schedule]):

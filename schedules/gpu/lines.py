@@ -9,6 +9,7 @@ from ...codegen.grid import Grid
 from ...codegen.ptx import CHUNK, WARP
 from ...codegen.values import Index, Value
 from ...codegen.vectors import Vectors
+from ...core.gpus import GPU
 from ..lines.kernel import emit_line
 from ..lines.line import Combine, Line, Pass
 from ..matrix import Matrix
@@ -31,7 +32,7 @@ class Schedule(NamedTuple):
     target: Layout
 
 
-def launch(problem: Lines, multiprocessors: int) -> Grid:
+def launch(problem: Lines, gpu: GPU) -> Grid:
     inputs, operands = len(problem.before.inputs), [x if problem.along else x.T for x in problem.operands]
     axes = merged((*problem.axes, Axis(problem.lines, tuple(x.row_stride for x in operands))), len(operands))
     lines, length = count(axes), problem.length
@@ -41,7 +42,7 @@ def launch(problem: Lines, multiprocessors: int) -> Grid:
     op, target = Pass.of(problem, True, False), Layout.by_kind(operands[-1], False)
     schedule, arguments = separate(Schedule(op, team, late(lines), late_axes(axes), before, after, target))
     order = tuple(range(len(operands)))
-    return Grid(Passes(schedule, len(order)), order, arguments, blocks_for(lines * team, multiprocessors))
+    return Grid(Passes(schedule, len(order)), order, arguments, blocks_for(lines * team, gpu))
 
 
 class Passes(Template[Schedule]):

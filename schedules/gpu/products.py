@@ -33,19 +33,21 @@ class Bound(NamedTuple):
             self.m - top, self.n - left, self.k, *matrices, self.epilogue.at(top, left), self.triangle
         )
 
-    def store(self, row: Index, column: Index, total: Value) -> None:
-        """One element, if C has it."""
-        f = total.function
-        vectors = Vectors(f.cpu, self.c.dtype, 1)
+    def store(self, row: Index, column: Index, total: Value, width: int = 1) -> None:
+        """One element, if C has it. Or so many, at an address that is a multiple of their size."""
+        f, address = total.function, self.c.element(row, column)
+        vectors = Vectors(f.cpu, self.c.dtype, width)
         for _ in f.when((row < self.m) & (column < self.n) & in_triangle(self.triangle, row, column)):
-            vectors.store(
-                self.c.element(row, column), self.epilogue.at(row, column).compute(vectors, 1, total), 1
-            )
+            result = self.epilogue.at(row, column).compute(vectors, width, total)
+            if width > 1:
+                address.store(result, width * self.c.dtype.itemsize)
+            else:
+                vectors.store(address, result, 1)
 
     def store_tile(self, top: Index, left: Index, sums: Matrix, side: int, threads: int) -> None:
         """From shared memory. So the epilogue is emitted once, and neighbouring threads write neighbours."""
         f, width = sums.address.function, min(8, CHUNK // self.c.dtype.itemsize)
-        size, vectors = width * self.c.dtype.itemsize, Vectors(f.cpu, self.c.dtype, width)
+        size = width * self.c.dtype.itemsize
         wide: Index = False
         if self.c.by_rows is True and not self.triangle and self.c.dtype.kind != "b":
             wide = equal((self.c.address.cast("ptrtoint", I64) | self.c.row_stride) % size, 0) & (
@@ -61,12 +63,7 @@ class Bound(NamedTuple):
                 )
                 type = Vectors(f.cpu, sums.dtype, step).type
                 total = address.load(type, min(CHUNK, step * sums.dtype.itemsize))
-                if not by_chunks:
-                    self.store(row, column, total)
-                    continue
-                for _ in f.when(row < self.m):
-                    result = self.epilogue.at(row, column).compute(vectors, width, total)
-                    self.c.element(row, column).store(result, size)
+                self.store(row, column, total, step)
 
 
 class Numbers(NamedTuple):

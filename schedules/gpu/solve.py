@@ -7,6 +7,7 @@ from ...codegen.formulas import FORMULAS
 from ...codegen.grid import Grid
 from ...codegen.values import Index, Value
 from ...codegen.vectors import Vectors
+from ...core.gpus import GPU
 from ..matrix import Matrix
 from ..numbers import Layout, late, separate
 from ..problem import Axis, Solve, count
@@ -23,14 +24,14 @@ class Schedule(NamedTuple):
     unit: bool
 
 
-def launch(problem: Solve, multiprocessors: int) -> Grid:
+def launch(problem: Solve, gpu: GPU) -> Grid:
     total, order = count(problem.axes) * problem.columns, tuple(range(3 + problem.scaled))
     layouts = tuple(Layout.of(operand, False) for operand in (problem.a, problem.b, problem.x))
     sizes = late(problem.n), late(problem.columns), late(total)
     schedule, arguments = separate(
         Schedule(*sizes, layouts, late_axes(problem.axes), problem.triangle > 0, problem.unit)
     )
-    return Grid(Substitution(schedule, len(order)), order, arguments, blocks_for(total, multiprocessors))
+    return Grid(Substitution(schedule, len(order)), order, arguments, blocks_for(total, gpu))
 
 
 class Substitution(Template[Schedule]):

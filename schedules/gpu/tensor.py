@@ -14,6 +14,7 @@ from ...codegen.ptx import CHUNK, WARP
 from ...codegen.values import I32, Index, Value, choose, maximum, minimum, select
 from ...codegen.vectors import join, splat
 from ...core.dtypes import FLOAT8, FLOAT32, SHORT_FLOATS, listed
+from ...core.gpus import GPU
 from ..matrix import Matrix
 from ..problem import Operand, Product
 from . import worklists
@@ -56,13 +57,13 @@ def rejects(problem: Tiled) -> str | None:
     return f"it takes two operands of one of {listed(SHORT_FLOATS)}, summed in float32"
 
 
-def launch(problem: Tiled, multiprocessors: int) -> Grid:
+def launch(problem: Tiled, gpu: GPU) -> Grid:
     p = worklists.arranged(problem)
     readings = Reading.of(p, p.a, 0), Reading.of(p, p.b.T, 1)
     return worklists.launch(
         problem,
         SIDE,
-        _RESIDENT * multiprocessors,
+        _RESIDENT * gpu.multiprocessors,
         lambda work, count: Persistent(Schedule(work, *readings), count),
     )
 

@@ -7,10 +7,12 @@ from typing import Any, Generic
 
 from ...codegen import ptx
 from ...codegen.builder import Function, map_leaves
+from ...codegen.conversions import lane_type
 from ...codegen.grid import DeviceKernel
-from ...codegen.values import I64, PTR, Index, Value, ceil_div
+from ...codegen.values import I64, PTR, Index, Value, ceil_div, equal
 from ...codegen.vectors import Vectors
-from ...core.dtypes import DType
+from ...core.dtypes import DType, parts
+from ...core.gpus import GPU
 from ..numbers import Numbers, late
 from ..problem import Axis, Operand, merged
 
@@ -31,8 +33,8 @@ class Template(DeviceKernel, Generic[Numbers]):
         self.body(f, map_leaves(self.schedule, type(...), lambda _: f.parameter(I64)), addresses)
 
 
-def blocks_for(threads: int, multiprocessors: int) -> int:
-    return min(ceil_div(threads, THREADS), multiprocessors * _BLOCKS_PER_MULTIPROCESSOR)
+def blocks_for(threads: int, gpu: GPU) -> int:
+    return min(ceil_div(threads, THREADS), gpu.multiprocessors * _BLOCKS_PER_MULTIPROCESSOR)
 
 
 def tasks(f: Function, total: Index, team: int = 1) -> Iterator[Index]:
@@ -75,6 +77,35 @@ def item(axes: Sequence[Axis], addresses: Sequence[Value], index: Index) -> list
 
 def element(address: Value, stored: DType, wanted: DType | None = None) -> Value:
     return Vectors(address.function.cpu, stored if wanted is None else wanted, 1).load(address, stored, 1)
+
+
+def aligned_elements(vectors: Vectors, address: Value, stored: DType) -> Value:
+    """Neighbours, at an address that is a multiple of their size."""
+    if vectors.width == 1:
+        return element(address, stored, vectors.dtype)
+    type = lane_type(stored).vector(vectors.width * parts(stored))
+    return vectors.convert(address.load(type, vectors.width * stored.itemsize), stored)
+
+
+def load_chunk(vectors: Vectors, address: Value, stored: DType) -> Value:
+    """Neighbouring elements, in one access where their address allows."""
+    f, type = address.function, lane_type(stored).vector(vectors.width * parts(stored))
+    raw = f.variable(f.value(0, type))
+    for alignment in _alignments(address, vectors.width * stored.itemsize):
+        raw.set(address.load(type, alignment))
+    return vectors.convert(raw.get(), stored)
+
+
+def store_chunk(vectors: Vectors, address: Value, vector: Value) -> None:
+    for alignment in _alignments(address, vectors.width * vectors.dtype.itemsize):
+        address.store(vector, alignment)
+
+
+def _alignments(address: Value, size: int) -> Iterator[int]:
+    """A branch for an address that is aligned to this size, and one for any other."""
+    size = min(size, ptx.CHUNK)
+    is_aligned = equal(address.cast("ptrtoint", I64) % size, 0)
+    return (size if aligned else 0 for aligned in address.function.branch(is_aligned))
 
 
 def multiply_add(vectors: Vectors, x: Value, y: Value, total: Value) -> Value:

@@ -11,6 +11,7 @@ from ...codegen.grid import Grid
 from ...codegen.ptx import CHUNK
 from ...codegen.values import Index, Value
 from ...codegen.vectors import Vectors
+from ...core.gpus import GPU
 from ..matrix import Matrix
 from ..problem import Product
 from . import worklists
@@ -27,12 +28,12 @@ class Schedule(NamedTuple):
     side: int
 
 
-def launch(problem: Tiled, multiprocessors: int) -> Grid:
+def launch(problem: Tiled, gpu: GPU) -> Grid:
     p = worklists.arranged(problem)
-    fills = min(p.m, p.n) > SIDE and p.batch * p.m * p.n >= multiprocessors * (2 * SIDE) ** 2
+    fills = min(p.m, p.n) > SIDE and p.batch * p.m * p.n >= gpu.multiprocessors * (2 * SIDE) ** 2
     side = 2 * SIDE if fills and p.dtype.itemsize == 4 and isinstance(problem, Product) else SIDE
     return worklists.launch(
-        problem, side, 8 * multiprocessors, lambda work, operands: Squares(Schedule(work, side), operands)
+        problem, side, 8 * gpu.multiprocessors, lambda work, operands: Squares(Schedule(work, side), operands)
     )
 
 

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ...core.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, HALVES, INT8, INT32, DType
+from ...core.gpus import GPU
 from ...runtime.cuda.device import Device
 from ...runtime.cuda.program import Enqueue, LibraryCall
 from ...schedules.problem import Axis, Operand, Product, Products, Routine
@@ -144,7 +145,7 @@ def _wants_k_contiguous(p: Product) -> bool:
     return p.a.dtype == INT8 and min(arranged.m, arranged.n) >= _LEAST_COPIED_SIDE
 
 
-def _strided(product: Product, _: int) -> LibraryCall:
+def _strided(product: Product, _: GPU) -> LibraryCall:
     p = _by_columns(product.arranged())
     dtypes = p.a.dtype, p.b.dtype, p.c.dtype
     (a, b, c), (one, zero) = _matrices(p), np.array([[1], [0]], p.dtype)
@@ -162,7 +163,7 @@ def _strided(product: Product, _: int) -> LibraryCall:
     return LibraryCall(bind, p.order)
 
 
-def _grouped(group: Products, _: int) -> LibraryCall:
+def _grouped(group: Products, _: GPU) -> LibraryCall:
     """Each member is a group of one."""
     members = [_by_columns(member) for member in group.members]
     first, count = members[0], len(members)
@@ -239,7 +240,7 @@ def _trsm_name(routine: Routine) -> str:
 def _routine_row(
     op: str, name: Callable[[Routine], str], bind: Callable[[Routine, Device, Sequence[int]], Enqueue]
 ) -> Row:
-    def launch(routine: Routine, _: int) -> LibraryCall:
+    def launch(routine: Routine, _: GPU) -> LibraryCall:
         return LibraryCall(functools.partial(bind, routine), tuple(range(len(routine.operands) + 1)))
 
     return _row(op, lambda _: None, lambda routine: _LETTERS[routine.dtype] + name(routine), launch)

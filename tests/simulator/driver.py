@@ -25,7 +25,7 @@ BYTES, LEGACY_STREAM = 2**30, 1
 
 class GPU:
     def __init__(self):
-        self.capability, self.start_status = 90, 0
+        self.capability, self.start_status = 89, 0
         self.calls, self.allocations, self.sources = collections.Counter(), {}, {}
         self.rewrite = lambda ir: ir  # lets a test break kernels
         self._numbers, self._handles = itertools.cycle(range(machine.SHARED + 1, 2**15)), itertools.count(16)
