@@ -13,13 +13,10 @@ import itertools
 import struct
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 from ..core.cpus import CPU, GENERIC
 from .values import BOOL, I64, PTR, VOID, Index, Type, Value
-
-Tree = TypeVar("Tree", bound=tuple[Any, ...])
-Leaf = TypeVar("Leaf")
 
 
 class Unit:
@@ -31,9 +28,7 @@ class Unit:
         self._functions: list[Function] = []
         self.subroutines: dict[Hashable, Function] = {}
 
-    def function(
-        self, name: str, result: Type, parameters: Sequence[Type], public: bool = True
-    ) -> "Function":
+    def function(self, name: str, result: Type, parameters: Sequence[Type], public: bool = True) -> Function:
         self._functions.append(Function(self, name, result, parameters, public))
         return self._functions[-1]
 
@@ -235,7 +230,9 @@ class Function:
             index.set(self.emit(I64, f"add nsw {current}, {self.value(step).name}"))
 
 
-def map_leaves(tree: Tree, kind: type[Leaf], change: Callable[[Leaf], object]) -> Tree:
+def map_leaves[Tree: tuple[Any, ...], Leaf](
+    tree: Tree, kind: type[Leaf], change: Callable[[Leaf], object]
+) -> Tree:
     """Nested tuples, named or not, with each item of one kind changed."""
     items = [
         change(item)

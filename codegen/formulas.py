@@ -41,7 +41,7 @@ class Formula(NamedTuple):
         """Of the widest type that it uses."""
         return max(dtype.itemsize for dtype in (*self.inputs, *(step.dtype for step in self.steps)))
 
-    def then(self, other: "Formula") -> "Formula":
+    def then(self, other: Formula) -> Formula:
         """This one's result is the other's first input. The other's remaining inputs follow this one's."""
         inputs, steps = (*self.inputs, *other.inputs[1:]), list[Step]()
         own = [*range(len(self.inputs)), *range(len(inputs), len(inputs) + len(self.steps))]

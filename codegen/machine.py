@@ -9,7 +9,7 @@ import threading
 import weakref
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, ParamSpec, TypeVar
+from typing import Any
 
 import llvmlite.binding as llvm
 
@@ -21,8 +21,6 @@ from .maths import LIBDEVICE_PREFIX
 
 llvm.initialize_all_targets()
 llvm.initialize_all_asmprinters()
-Options = ParamSpec("Options")
-Result = TypeVar("Result")
 VERSION = ".".join(map(str, llvm.llvm_version_info))
 
 # Branching to a 32-bit division triples the blocks that LLVM must compile, round code that is never hot.
@@ -43,7 +41,7 @@ def locked() -> Iterator[None]:
         yield
 
 
-def exclusive(function: Callable[Options, Result]) -> Callable[Options, Result]:
+def exclusive[**Options, Result](function: Callable[Options, Result]) -> Callable[Options, Result]:
     @functools.wraps(function)
     def call(*positional: Options.args, **named: Options.kwargs) -> Result:
         with locked():

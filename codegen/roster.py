@@ -9,7 +9,7 @@ import enum
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from .values import PTR, WORD, Index, Size, Value, select
+from .values import PTR, WORD, Index, Value, select
 
 A, B, C, EXTRAS = range(4)
 OPERAND_WORDS = 3
@@ -25,7 +25,7 @@ def row_words(operands: int) -> int:
     return Field.OPERANDS + OPERAND_WORDS * operands
 
 
-def work(m: Size, n: Size, k: Size) -> Size:
+def work[Size: (int, Index)](m: Size, n: Size, k: Size) -> Size:
     """In multiply-adds, with the traffic and the overheads counted as some more."""
     return select((m > 0) & (n > 0), (m + 6) * (n + 6) * (k + 6), 0) + 1000
 

@@ -1,6 +1,6 @@
 """LLVM types and values. Values take Python's operators and mix with Python ints."""
 
-from typing import TYPE_CHECKING, NamedTuple, NoReturn, TypeAlias, TypeVar, overload
+from typing import TYPE_CHECKING, NamedTuple, NoReturn, overload
 
 if TYPE_CHECKING:
     from .builder import Function
@@ -26,7 +26,7 @@ class Type(NamedTuple):
         """As it is spelled in the name of an intrinsic."""
         return (f"v{self.lanes}" if self.lanes else "") + ("f" if self.is_float else "i") + str(self.bits)
 
-    def vector(self, lanes: int) -> "Type":
+    def vector(self, lanes: int) -> Type:
         return Type(self.scalar, lanes)
 
 
@@ -39,7 +39,7 @@ class Value:
 
     __slots__ = ("function", "name", "type")
 
-    def __init__(self, function: "Function", type: Type, name: str) -> None:
+    def __init__(self, function: Function, type: Type, name: str) -> None:
         self.function, self.type, self.name = function, type, name
 
     def __str__(self) -> str:
@@ -50,94 +50,94 @@ class Value:
 
     __bool__ = __int__
 
-    def apply(self, instruction: str, other: "Value | float", result: Type | None = None) -> "Value":
+    def apply(self, instruction: str, other: Value | float, result: Type | None = None) -> Value:
         operand = self.function.value(other, self.type)
         return self.function.emit(result or self.type, f"{instruction} {self}, {operand.name}")
 
-    def __add__(self, other: "Value | float") -> "Value":
+    def __add__(self, other: Value | float) -> Value:
         if other == 0 and not self.type.is_float:
             return self
         if self.type == PTR:
             return self.function.emit(PTR, f"getelementptr i8, {self}, {self.function.value(other)}")
         return self.apply("fadd" if self.type.is_float else "add", other)
 
-    def __sub__(self, other: "Value | float") -> "Value":
+    def __sub__(self, other: Value | float) -> Value:
         return self if other == 0 else self.apply("fsub" if self.type.is_float else "sub", other)
 
-    def __rsub__(self, other: float) -> "Value":
+    def __rsub__(self, other: float) -> Value:
         return self.function.value(other, self.type) - self
 
-    def __mul__(self, other: "Value | float") -> "Value":
+    def __mul__(self, other: Value | float) -> Value:
         if other == 1:
             return self
         return self.apply("fmul" if self.type.is_float else "mul", other)
 
-    def __neg__(self) -> "Value":
+    def __neg__(self) -> Value:
         return self.function.emit(self.type, f"fneg {self}") if self.type.is_float else 0 - self
 
-    def __truediv__(self, other: "Value | float") -> "Value":
+    def __truediv__(self, other: Value | float) -> Value:
         return self.apply("fdiv", other)
 
     # Only counts and positions are divided, so neither side is negative.
-    def __floordiv__(self, other: "Index") -> "Value":
+    def __floordiv__(self, other: Index) -> Value:
         return self if other == 1 else self.apply("udiv", other)
 
-    def __rfloordiv__(self, other: int) -> "Value":
+    def __rfloordiv__(self, other: int) -> Value:
         return self.function.value(other) // self
 
-    def __mod__(self, other: "Index") -> "Value":
+    def __mod__(self, other: Index) -> Value:
         return self.apply("urem", other)
 
-    def __rmod__(self, other: int) -> "Value":
+    def __rmod__(self, other: int) -> Value:
         return self.function.value(other) % self
 
-    def __and__(self, other: "Index") -> "Value":
+    def __and__(self, other: Index) -> Value:
         return self.apply("and", other)
 
-    def __or__(self, other: "Index") -> "Value":
+    def __or__(self, other: Index) -> Value:
         return self.apply("or", other)
 
-    def __xor__(self, other: "Index") -> "Value":
+    def __xor__(self, other: Index) -> Value:
         return self.apply("xor", other)
 
-    def __invert__(self) -> "Value":
+    def __invert__(self) -> Value:
         return self ^ -1
 
     __radd__, __rmul__, __rand__, __ror__ = __add__, __mul__, __and__, __or__
 
-    def compare(self, predicate: str, other: "Value | float") -> "Value":
+    def compare(self, predicate: str, other: Value | float) -> Value:
         """`predicate` is spelled as for integers. Of floats, only "ne" holds for a NaN."""
         instruction = f"icmp {predicate}"
         if self.type.is_float:
             instruction = "fcmp une" if predicate == "ne" else f"fcmp o{predicate[-2:]}"
         return self.apply(instruction, other, BOOL.vector(self.type.lanes))
 
-    def shifted(self, instruction: str, bits: int) -> "Value":
+    def shifted(self, instruction: str, bits: int) -> Value:
         return self.apply(instruction, bits)
 
-    def __lt__(self, other: "Value | float") -> "Value":
+    def __lt__(self, other: Value | float) -> Value:
         return self.compare("slt", other)
 
-    def __le__(self, other: "Value | float") -> "Value":
+    def __le__(self, other: Value | float) -> Value:
         return self.compare("sle", other)
 
-    def __gt__(self, other: "Value | float") -> "Value":
+    def __gt__(self, other: Value | float) -> Value:
         return self.compare("sgt", other)
 
-    def __ge__(self, other: "Value | float") -> "Value":
+    def __ge__(self, other: Value | float) -> Value:
         return self.compare("sge", other)
 
-    def cast(self, instruction: str, to: Type) -> "Value":
+    def cast(self, instruction: str, to: Type) -> Value:
         return self if to == self.type else self.function.emit(to, f"{instruction} {self} to {to}")
 
-    def any(self) -> "Value":
+    def any(self) -> Value:
         """Whether some lane of a mask is set."""
         return self.cast("bitcast", Type(f"i{self.type.lanes}")).compare("ne", 0)
 
-    def load(self, type: Type = I64, align: int = 0) -> "Value":
+    def load(self, type: Type = I64, align: int = 0) -> Value:
         return self.function.emit(type, f"load {type}, {self}, align {align or self._alignment(type)}")
 
-    def store(self, value: "Index", align: int = 0) -> None:
+    def store(self, value: Index, align: int = 0) -> None:
         value = self.function.value(value)
         self.function.do(f"store {value}, {self}, align {align or self._alignment(value.type)}")
 
@@ -145,17 +145,17 @@ class Value:
         """A GPU would go a byte at a time, and its arrays are always aligned to their numbers."""
         return max(type.bits // 8, 1) if self.function.cpu.is_gpu else 1
 
-    def word(self, index: "Index", type: Type = I64) -> "Value":
+    def word(self, index: Index, type: Type = I64) -> Value:
         """An entry of the table of 64-bit words that this points to."""
         return (self + index * WORD).load(type)
 
-    def opaque(self) -> "Value":
+    def opaque(self) -> Value:
         """The same value, hidden from LLVM, so that it keeps a loop's addressing as it is written."""
         return self.function.emit(
             self.type, f'call {self.type} asm "", "=r,0"({self}) memory(none) willreturn'
         )
 
-    def pinned(self) -> "Value":
+    def pinned(self) -> Value:
         """The same x86 vector, computed just here. LLVM would regroup integer sums until they spill."""
         return self.function.emit(self.type, f'call {self.type} asm sideeffect "", "=v,0"({self})')
 
@@ -166,11 +166,10 @@ class Value:
 
 # A number known while code is built or only when it runs. One template serves both: arithmetic on
 # ints is plain Python, so it leaves no trace in the code.
-Index: TypeAlias = int | Value
-Size = TypeVar("Size", int, Index)  # an int if it is given ints
+type Index = int | Value
 
 
-def ceil_div(dividend: Size, divisor: Size) -> Size:
+def ceil_div[Size: (int, Index)](dividend: Size, divisor: Size) -> Size:
     return (dividend + (divisor - 1)) // divisor
 
 

@@ -59,14 +59,14 @@ class Vectors(NamedTuple):
     dot: Dot | None = None  # with one, each lane of a factor holds several steps of a sum
 
     @staticmethod
-    def widest(cpu: CPU, dtype: DType) -> "Vectors":
+    def widest(cpu: CPU, dtype: DType) -> Vectors:
         return Vectors(cpu, dtype, cpu.vector_bytes // dtype.itemsize)
 
-    def narrowed(self, count: int) -> "Vectors":
+    def narrowed(self, count: int) -> Vectors:
         """The narrowest vectors that hold `count` elements, or these if they are too narrow already."""
         return self._replace(width=min(self.width, power_of_two(count)))
 
-    def covering(self, count: int) -> list["Vectors"]:
+    def covering(self, count: int) -> list[Vectors]:
         """Those that hold a row of `count` elements in the fewest turns of a multiply-add unit."""
         (whole, rest), turn = divmod(count, self.width), self.cpu.datapath_bytes // self.dtype.itemsize
         last = self.narrowed(turn) if whole and rest <= turn and not self.dot else self

@@ -122,7 +122,7 @@ class CPU:
         """Zen 4 works on a 512-bit vector in two turns, so a 256-bit one takes half as long."""
         return min(self.vector_bytes, 32) if self.name == "znver4" else self.vector_bytes
 
-    def switched(self, feature: str, on: bool) -> "CPU":
+    def switched(self, feature: str, on: bool) -> CPU:
         """This CPU with a feature and all that it needs, or without it and all that needs it."""
         architecture = self.architecture
         if feature not in FEATURES[architecture]:

@@ -38,7 +38,7 @@ class Labels(ctypes.Structure):
     )
 
     @staticmethod
-    def of(capsule: Any) -> "Labels":
+    def of(capsule: Any) -> Labels:
         name = _name(capsule)
         return Labels.from_address(_pointer(capsule, name) + _TENSOR_OFFSETS[name])
 
@@ -50,7 +50,7 @@ class Remote(np.ndarray[Any, Any]):
     __array_ufunc__ = None  # type: ignore[assignment]
 
     @staticmethod
-    def of(array: Array, gpu: int) -> "Remote":
+    def of(array: Array, gpu: int) -> Remote:
         remote = array.view(Remote)
         remote.gpu = gpu
         return remote

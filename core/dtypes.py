@@ -1,6 +1,6 @@
 """Element types. They are NumPy's own and those of `ml_dtypes`, in the machine's byte order."""
 
-from typing import Any, TypeAlias
+from typing import Any
 
 import ml_dtypes
 import numpy as np
@@ -8,8 +8,8 @@ from numpy.typing import DTypeLike, NDArray
 
 from .errors import DTypeError
 
-DType: TypeAlias = np.dtype[Any]
-Array: TypeAlias = NDArray[Any]
+type DType = np.dtype[Any]
+type Array = NDArray[Any]
 
 FLOAT16, FLOAT32, FLOAT64 = (np.dtype(f"float{bits}") for bits in (16, 32, 64))
 INT8, INT16, INT32, INT64 = (np.dtype(f"int{bits}") for bits in (8, 16, 32, 64))
@@ -44,7 +44,7 @@ def as_dtype(description: DTypeLike, what: str) -> DType:
     """The supported dtype that `description` names; `what` says whose it is in an error."""
     try:
         dtype = np.dtype(description)
-    except (TypeError, ValueError, SyntaxError):
+    except TypeError, ValueError, SyntaxError:
         dtype = None
     if dtype is None or description is None:
         raise DTypeError(f"{what}: {description!r} is not a dtype. Use one of {listed(STORED)}")

@@ -44,7 +44,7 @@ class OutOfRangeError(Error, IndexError):
     """An index past the end of what it indexes."""
 
     @classmethod
-    def of(cls, node: str, index: int, size: int) -> "OutOfRangeError":
+    def of(cls, node: str, index: int, size: int) -> OutOfRangeError:
         return cls(
             f"{node!r}: index {index} is outside the range {-size} to {size - 1} of an axis of size {size}"
         )

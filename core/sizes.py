@@ -2,14 +2,14 @@
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
 from .errors import ShapeError
 from .symbols import Size, Symbol
 
-Shape: TypeAlias = tuple[Size, ...]
+type Shape = tuple[Size, ...]
 
 MAX_RANK = 64  # NumPy's limit
 MAX_ELEMENTS = 2**58  # keeps every byte offset of the widest dtype within 63 bits

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable, Mapping
 from numbers import Integral, Real
 from types import FrameType
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -26,11 +26,11 @@ class Factor(NamedTuple):
     text: str
     nonnegative: bool = True
     function: str | None = None  # one of FUNCTIONS
-    arguments: tuple["Size", ...] = ()
+    arguments: tuple[Size, ...] = ()
     depth: int = 0  # of functions within functions
 
 
-Terms: TypeAlias = dict[tuple[Factor, ...], int]
+type Terms = dict[tuple[Factor, ...], int]
 
 
 class Symbol(str):
@@ -39,7 +39,7 @@ class Symbol(str):
     terms: Terms
 
     @staticmethod
-    def named(name: str) -> "Size":
+    def named(name: str) -> Size:
         return _from_terms({(Factor(name),): 1})
 
     def names(self) -> set[str]:
@@ -167,7 +167,7 @@ class Symbol(str):
         return not self >= other if self._combines_with(other) else NotImplemented
 
 
-Size: TypeAlias = int | Symbol
+type Size = int | Symbol
 
 
 def _is_a_size_or_number(thing: Any) -> bool:

@@ -6,7 +6,7 @@ import re
 import shlex
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any
 
 from . import cpus, gpus
 from .errors import TargetError, unknown
@@ -37,18 +37,18 @@ class Target:
     def __str__(self) -> str:
         return self.text
 
-    def without(self, *options: str) -> "Target":
+    def without(self, *options: str) -> Target:
         kind, given = _read(self.text)
         return Target.parse({"kind": kind} | {key: x for key, x in given.items() if key not in options})
 
     @staticmethod
-    def parse(description: "TargetLike") -> "Target":
+    def parse(description: TargetLike) -> Target:
         if isinstance(description, Target):
             return description
         return _parsed_text(description) if isinstance(description, str) else Target._parsed(description)
 
     @staticmethod
-    def _parsed(description: object) -> "Target":
+    def _parsed(description: object) -> Target:
         kind, options = _read(description)
         libs = _items(options.get("libs", ""))
         for library in libs:
@@ -70,7 +70,7 @@ class Target:
 
 
 _parsed_text = functools.lru_cache(maxsize=256)(Target._parsed)
-TargetLike: TypeAlias = Target | str | Mapping[str, Any]
+type TargetLike = Target | str | Mapping[str, Any]
 
 
 def _read(description: object) -> tuple[str, dict[str, str]]:
@@ -108,7 +108,7 @@ def _check_length(text: str) -> None:
 def _text(thing: object, form: Callable[[object], str] = str) -> str:
     try:
         return form(thing)
-    except (ValueError, RecursionError):
+    except ValueError, RecursionError:
         raise TargetError(f"the target holds a {type(thing).__name__} that is too large to read") from None
 
 

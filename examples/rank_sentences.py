@@ -1,11 +1,11 @@
 """Embeds sentences with all-MiniLM-L6-v2 and ranks them against a question.
 
-It needs `pip install onnx huggingface_hub "tokenizers<1"`, and downloads 90 MB the first time.
+It needs `pip install onnx huggingface_hub tokenizers`, and downloads 90 MB the first time.
 """
 
 import numpy as np
 from huggingface_hub import hf_hub_download
-from tokenizers import Tokenizer
+from tokenizers import Padding, Tokenizer
 
 import stratagemm as sg
 
@@ -19,7 +19,7 @@ SENTENCES = [
 ]
 
 tokenizer = Tokenizer.from_file(hf_hub_download(MODEL, "tokenizer.json"))
-tokenizer.enable_padding()
+tokenizer.padding = Padding()
 module = sg.compile(sg.from_onnx(hf_hub_download(MODEL, "onnx/model.onnx")))
 
 
@@ -31,7 +31,7 @@ def similarities(states, mask):
     return unit[1:] @ unit[0]
 
 
-encoded = tokenizer.encode_batch([QUESTION, *SENTENCES])
+encoded = tokenizer.compile().encode_batch([QUESTION, *SENTENCES])
 ids, mask = np.array([text.ids for text in encoded]), np.array([text.attention_mask for text in encoded])
 scores = similarities(module(input_ids=ids, attention_mask=mask, token_type_ids=np.zeros_like(ids)), mask)
 

@@ -3,7 +3,7 @@
 import functools
 import string
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol
 
 from numpy.typing import DTypeLike
 
@@ -21,8 +21,6 @@ from .dispatch import call, graph_of, needed, parsed, scalar, weak
 from .shortcuts import operator
 from .tracing import numbers
 from .tracing.tracers import Tracer
-
-Function = TypeVar("Function", bound=Callable[..., Any])
 
 _MOST_PIECES = 256
 
@@ -83,7 +81,7 @@ def _interleaved(arguments: tuple[Any, ...]) -> tuple[str, tuple[Any, ...]]:
             "".join(letters[label] for label in labels)
             for labels in (*arguments[1:paired:2], *arguments[paired:])
         ]
-    except (TypeError, KeyError, Error):
+    except TypeError, KeyError, Error:
         raise ArgumentError(
             "einsum takes subscripts as a string, or after each operand as a list of 0 to 51 and ..."
         ) from None
@@ -284,7 +282,7 @@ def viewing(op: Callable[..., Value]) -> Callable[..., Any]:
     return _named(function, op.__name__, f"As `np.{op.__name__}`.")
 
 
-def _named(function: Function, name: str, doc: str) -> Function:
+def _named[Function: Callable[..., Any]](function: Function, name: str, doc: str) -> Function:
     function.__name__ = function.__qualname__ = name
     function.__doc__, function.__module__ = doc, __name__.partition(".")[0]
     return function

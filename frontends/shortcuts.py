@@ -8,7 +8,7 @@ import operator as operators
 import types
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -19,7 +19,6 @@ from ..runtime import native, vectorcall
 from ..runtime.routes import MOST_ROUTES, CallCache, Recorder, Register
 from .tracing import numbers
 
-Function = TypeVar("Function", bound=Callable[..., Any])
 _MOST_ITEMS = 32  # of a tuple or a list that is looked into
 _UNCHANGING = (type(None), types.EllipsisType, bool, np.bool_, str, type, np.dtype, Target)
 
@@ -38,7 +37,7 @@ class Call(NamedTuple):
     by_dtypes: bool  # it serves only arrays of these dtypes
 
 
-def operator(function: Function) -> Function:
+def operator[Function: Callable[..., Any]](function: Function) -> Function:
     """The function must pass its arrays on without looking at them. Its numbers may be stand-ins."""
     return cast(Function, _Waiting(function))
 
@@ -58,7 +57,7 @@ class Operator(CallCache):
         self.function = function
         self._signatures: set[Hashable] = set()
 
-    def __get__(self, instance: object, owner: object = None) -> "Operator":
+    def __get__(self, instance: object, owner: object = None) -> Operator:
         """With this, `help` takes it for a function."""
         return self
 
@@ -79,7 +78,7 @@ class Operator(CallCache):
             else:
                 self._route(recorder, arguments, self._has_seen(key, named, values))
             self.keep(key, recorder)
-        except (Error, TypeError):  # the call is wrong, and will say so
+        except Error, TypeError:  # the call is wrong, and will say so
             pass
         return self.function(*positional, **named)
 

@@ -32,7 +32,7 @@ class Special(NamedTuple):
     beta: int | None
 
     @staticmethod
-    def of(alpha: Any, beta: Any) -> "Special":
+    def of(alpha: Any, beta: Any) -> Special:
         return Special(*(0 if factor == 0 else 1 if factor == 1 else None for factor in (alpha, beta)))
 
     def apply(self, y: Value, alpha: Value, beta: Value, old: Value | None) -> Value:

@@ -47,7 +47,7 @@ class Term(NamedTuple):
         joined = ordered.reshape([layout.element_count([*map(self.size, group)]) for group in own if group])
         return layout.expand_dims(joined, [axis for axis, group in enumerate(own) if not group])
 
-    def summed_to(self, kept: str) -> "Term":
+    def summed_to(self, kept: str) -> Term:
         axes = [axis for axis, label in enumerate(self.labels) if label not in kept]
         if not axes:
             return self

@@ -202,7 +202,7 @@ class Graph:
         for node in self.nodes:
             cast(dict[str, Any], node.attributes).pop("load", None)
 
-    def to_networkx(self) -> "networkx.MultiDiGraph":
+    def to_networkx(self) -> networkx.MultiDiGraph:
         """Each node by its position in `nodes`, with an edge from each operand, keyed by which that is."""
         import networkx  # it takes longer to import than a graph takes to compile
 

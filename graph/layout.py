@@ -120,7 +120,7 @@ def element_count(shape: Sequence[Any]) -> Size:
     return count
 
 
-def broadcast_shape(graph: "Graph", shapes: Sequence[Shape], what: str, kind: str = "sizes") -> Shape:
+def broadcast_shape(graph: Graph, shapes: Sequence[Shape], what: str, kind: str = "sizes") -> Shape:
     result = []
     for sizes in itertools.zip_longest(*(shape[::-1] for shape in shapes), fillvalue=1):
         common: Size = 1

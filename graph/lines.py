@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, Concatenate, ParamSpec
+from typing import Any, Concatenate
 
 import numpy as np
 
@@ -14,10 +14,8 @@ from .value import Parameter, Value
 
 OPS = frozenset({"reduce", "cumsum", "softmax", "layer_norm", "rms_norm"})
 
-Options = ParamSpec("Options")
 
-
-def _via_float32(
+def _via_float32[**Options](
     op: Callable[Concatenate[Value, Options], Value],
 ) -> Callable[Concatenate[Value, Options], Value]:
     @functools.wraps(op)

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from .ir import Graph
 
 
-def apply(graph: "Graph", name: str, arguments: Sequence[Any], options: Mapping[str, Any]) -> Value:
+def apply(graph: Graph, name: str, arguments: Sequence[Any], options: Mapping[str, Any]) -> Value:
     function = _functions(graph).get(name)
     if function is None:
         raise ArgumentError(f"np.{name} is not supported on graph values")
@@ -24,7 +24,7 @@ def apply(graph: "Graph", name: str, arguments: Sequence[Any], options: Mapping[
     return function(*arguments, **options)
 
 
-def _functions(graph: "Graph") -> dict[str, Callable[..., Value]]:
+def _functions(graph: Graph) -> dict[str, Callable[..., Value]]:
     lift = graph.lift
     return {
         **{kind: functools.partial(_reduce, kind) for kind in ("sum", "mean", "prod", "max", "min")},

@@ -19,8 +19,8 @@ VIEWS = ("view", "reshape", "slice", "broadcast", "diagonal", "ordered")
 SIZE_ATTRIBUTES = ("start", "starts", "values")  # those that may hold named sizes
 
 
-def _binary(op: str, reflected: bool = False) -> Callable[["Value", Any], "Value"]:
-    def method(self: "Value", other: Any) -> "Value":
+def _binary(op: str, reflected: bool = False) -> Callable[[Value, Any], Value]:
+    def method(self: Value, other: Any) -> Value:
         if other is None or type(other) is str:
             return cast(Value, NotImplemented)
         return pointwise.apply(op, *((other, self) if reflected else (self, other)))
@@ -28,8 +28,8 @@ def _binary(op: str, reflected: bool = False) -> Callable[["Value", Any], "Value
     return method
 
 
-def _reduction(kind: str) -> Callable[..., "Value"]:
-    def method(self: "Value", axis: Any = None, *, keepdims: bool = False) -> "Value":
+def _reduction(kind: str) -> Callable[..., Value]:
+    def method(self: Value, axis: Any = None, *, keepdims: bool = False) -> Value:
         return lines.reduce(self, kind, axis, keepdims)
 
     return method
@@ -39,9 +39,9 @@ def _reduction(kind: str) -> Callable[..., "Value"]:
 class Value:
     """A node of a graph, and the tensor that it gives. `==` adds a node, so compare values with `is`."""
 
-    graph: "Graph"
+    graph: Graph
     op: str
-    operands: tuple["Value", ...]
+    operands: tuple[Value, ...]
     attributes: Mapping[str, Any]
     shape: Shape
     dtype: DType
@@ -51,37 +51,37 @@ class Value:
         return len(self.shape)
 
     @property
-    def T(self) -> "Value":
+    def T(self) -> Value:
         """All axes reversed."""
         return layout.transpose(self)
 
     @property
-    def mT(self) -> "Value":
+    def mT(self) -> Value:
         """The last two axes swapped."""
         return layout.matrix_transpose(self)
 
-    def transpose(self, *axes: Any) -> "Value":
+    def transpose(self, *axes: Any) -> Value:
         return layout.transpose(self, _gathered(axes) if axes else None)
 
-    def swapaxes(self, first: int, second: int) -> "Value":
+    def swapaxes(self, first: int, second: int) -> Value:
         return layout.swap_axes(self, first, second)
 
-    def reshape(self, *shape: Any) -> "Value":
+    def reshape(self, *shape: Any) -> Value:
         return layout.reshape(self, _gathered(shape))
 
-    def astype(self, dtype: DTypeLike) -> "Value":
+    def astype(self, dtype: DTypeLike) -> Value:
         return pointwise.cast(self, dtype)
 
-    def conj(self) -> "Value":
+    def conj(self) -> Value:
         return pointwise.apply("conjugate", self)
 
-    def __getitem__(self, key: Any) -> "Value":
+    def __getitem__(self, key: Any) -> Value:
         return indexing.subscript(self, key)
 
-    def __matmul__(self, other: Any) -> "Value":
+    def __matmul__(self, other: Any) -> Value:
         return products.matmul(self, self.graph.lift(other))
 
-    def __rmatmul__(self, other: Any) -> "Value":
+    def __rmatmul__(self, other: Any) -> Value:
         return products.matmul(self.graph.lift(other), self)
 
     sum, mean, prod, max, min = map(_reduction, ("sum", "mean", "prod", "max", "min"))
@@ -99,16 +99,16 @@ class Value:
     __eq__, __ne__ = _binary("equal"), _binary("not_equal")  # type: ignore[assignment]
     __hash__ = object.__hash__
 
-    def __neg__(self) -> "Value":
+    def __neg__(self) -> Value:
         return pointwise.apply("negative", self)
 
-    def __abs__(self) -> "Value":
+    def __abs__(self) -> Value:
         return pointwise.apply("absolute", self)
 
-    def __invert__(self) -> "Value":
+    def __invert__(self) -> Value:
         return pointwise.apply("invert", self)
 
-    def __array_ufunc__(self, ufunc: Any, method: str, *operands: Any, **options: Any) -> "Value":
+    def __array_ufunc__(self, ufunc: Any, method: str, *operands: Any, **options: Any) -> Value:
         """So `array @ value` and `np.exp(value)` add nodes too."""
         name = ufunc.__name__
         if method != "__call__" or options or (name != "matmul" and name not in pointwise.SIGNATURES):
@@ -117,7 +117,7 @@ class Value:
             return products.matmul(*(self.graph.lift(operand) for operand in operands))
         return pointwise.apply(name, *operands)
 
-    def __array_function__(self, function: Any, _: object, arguments: Any, options: Any) -> "Value":
+    def __array_function__(self, function: Any, _: object, arguments: Any, options: Any) -> Value:
         """So `np.sum(value)` and `np.where(...)` do as well."""
         return numpy_functions.apply(self.graph, function.__name__, arguments, options)
 

@@ -95,7 +95,7 @@ class Constant:
             )
         return self._packed[key]
 
-    def shared_through(self, pool: "Pool") -> "Constant":
+    def shared_through(self, pool: Pool) -> Constant:
         """An equal one from the pool, or this if it is the first. Packed weights are shared already."""
         if self.weights:
             return self

@@ -21,7 +21,7 @@ class Expression(NamedTuple):
     inputs: tuple[Value, ...]
 
     @staticmethod
-    def of(nodes: Sequence[Value], *first: Value) -> "Expression":
+    def of(nodes: Sequence[Value], *first: Value) -> Expression:
         """Its inputs start with `first`. With no nodes it is just the first input."""
         members = set(nodes)
         operands = (operand for node in nodes for operand in node.operands if operand not in members)

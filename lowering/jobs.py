@@ -48,7 +48,7 @@ class Job:
     contest: Contest
     # With no elements, or a sum of no terms, no kernel or library sees the problem.
     empty: bool = False
-    members: tuple["Job", ...] = ()  # of a chain or a group
+    members: tuple[Job, ...] = ()  # of a chain or a group
 
 
 class JobList:

@@ -23,7 +23,7 @@ _ENOUGH_ITEMS = 16  # each of which is a task already
 
 
 class LineJobs:
-    def __init__(self, jobs: "JobList", name: str, region: Region, node: Value) -> None:
+    def __init__(self, jobs: JobList, name: str, region: Region, node: Value) -> None:
         self.jobs, self.name, self.region, self.node = jobs, name, region, node
         self.axis, self.plain = node.attributes["axis"], Formula((node.dtype,))
         settings = node.attributes

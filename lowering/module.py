@@ -32,7 +32,7 @@ def compile(
     force: Mapping[str, str] | None = None,
     tune: bool | Mapping[str, int] | Sequence[Mapping[str, int]] = False,
     budget: float = DEFAULT_BUDGET,
-) -> "Module":
+) -> Module:
     """Compiles a graph. `force` maps an op, or a node's name, to the implementation that must serve it.
 
     With `tune`, the other nodes' candidates are timed, for up to `budget` seconds, and the fastest win.
@@ -52,12 +52,12 @@ def planned(
     return planner
 
 
-def load(path: str | os.PathLike[str], target: TargetLike | None = None) -> "Module":
+def load(path: str | os.PathLike[str], target: TargetLike | None = None) -> Module:
     """A module that was saved, compiled for its own target or for this one."""
     return Module(saving.load(path, target))
 
 
-def _unpickle(data: bytes) -> "Module":
+def _unpickle(data: bytes) -> Module:
     return Module(saving.read(data, "a pickled module", None))
 
 
@@ -112,7 +112,7 @@ class Module:
         """Every candidate for every node, and why it won or lost, at these values of the named sizes."""
         return explaining.explain_sizes(self._planner, sizes)
 
-    def profile(self, /, *inputs: Any, **named: Any) -> "Profile":
+    def profile(self, /, *inputs: Any, **named: Any) -> Profile:
         """The time of each step, once calls with these arrays are steady."""
         from . import profiling
 

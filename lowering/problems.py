@@ -56,7 +56,7 @@ class Loops(NamedTuple):
     axes: tuple[Axis, ...]
 
     @staticmethod
-    def of(tensors: Sequence[Tensor], rows: Axis, columns: Axis, outer: Sequence[Axis]) -> "Loops":
+    def of(tensors: Sequence[Tensor], rows: Axis, columns: Axis, outer: Sequence[Axis]) -> Loops:
         strides = zip(tensors, rows.strides, columns.strides, strict=True)
         operands = tuple(Operand(tensor.dtype, down, across, False) for tensor, down, across in strides)
         return Loops(rows.extent, columns.extent, operands, merged(outer, len(tensors)))

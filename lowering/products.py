@@ -24,7 +24,7 @@ PARTS, _LEAST_PART, _SMALL_RESULT, _LEAST_BYTES = 8, 1024, 64 * 64, 2**19
 
 
 class ProductJobs:
-    def __init__(self, jobs: "JobList", name: str, region: Region, node: Value, a: Tensor, b: Tensor) -> None:
+    def __init__(self, jobs: JobList, name: str, region: Region, node: Value, a: Tensor, b: Tensor) -> None:
         """The operands are as they are multiplied, with the result's batch."""
         self.jobs, self.name, self.region, self.node, self.a, self.b = jobs, name, region, node, a, b
         self.weights, self.scaling, self.short = weights(b), scaling(b, node.dtype), _is_short(b, node.dtype)

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 class RoutineJobs:
     def __init__(
         self,
-        jobs: "JobList",
+        jobs: JobList,
         name: str,
         region: Region,
         node: Value,

@@ -46,7 +46,7 @@ class Tensor(NamedTuple):
     offset: int = 0
 
     @staticmethod
-    def dense(storage: Storage, dtype: DType, shape: Sequence[int], fixed: Sequence[bool]) -> "Tensor":
+    def dense(storage: Storage, dtype: DType, shape: Sequence[int], fixed: Sequence[bool]) -> Tensor:
         """C-ordered, so that each stride depends on every later size."""
         strides = dense_strides(shape, dtype.itemsize)
         dimensions = (
@@ -66,22 +66,22 @@ class Tensor(NamedTuple):
     def rank(self) -> int:
         return len(self.dimensions)
 
-    def having(self, dimensions: Sequence[Dimension], shift: int = 0) -> "Tensor":
+    def having(self, dimensions: Sequence[Dimension], shift: int = 0) -> Tensor:
         return Tensor(self.storage, self.dtype, tuple(dimensions), self.offset + shift)
 
-    def view(self, axes: Sequence[int | None]) -> "Tensor":
+    def view(self, axes: Sequence[int | None]) -> Tensor:
         """Axis i is this tensor's `axes[i]`, or a new one of length 1 for None."""
         return self.having([UNIT if axis is None else self.dimensions[axis] for axis in axes])
 
-    def unview(self, axes: Sequence[int | None], rank: int) -> "Tensor":
+    def unview(self, axes: Sequence[int | None], rank: int) -> Tensor:
         """The tensor of this rank whose view by `axes` is this one."""
         return self.view([axes.index(axis) if axis in axes else None for axis in range(rank)])
 
-    def transposed(self) -> "Tensor":
+    def transposed(self) -> Tensor:
         *batch, rows, columns = self.dimensions
         return self.having((*batch, columns, rows))
 
-    def diagonal(self, first: int, second: int) -> "Tensor":
+    def diagonal(self, first: int, second: int) -> Tensor:
         kept, other = self.dimensions[first], self.dimensions[second]
         joined = kept._replace(
             stride=kept.stride + other.stride, stride_fixed=kept.stride_fixed and other.stride_fixed
@@ -90,12 +90,12 @@ class Tensor(NamedTuple):
             [joined if axis == first else x for axis, x in enumerate(self.dimensions) if axis != second]
         )
 
-    def coincides(self, other: "Tensor") -> bool:
+    def coincides(self, other: Tensor) -> bool:
         """Whether the two are the very same elements."""
         steps = [[side[:2] for side in tensor.dimensions if side.size > 1] for tensor in (self, other)]
         return self.storage is other.storage and self.offset == other.offset and steps[0] == steps[1]
 
-    def stretched(self, like: Sequence[Dimension], kept: int = 0) -> "Tensor":
+    def stretched(self, like: Sequence[Dimension], kept: int = 0) -> Tensor:
         """Broadcasts all but the last `kept` axes to these sizes."""
         own = (UNIT,) * (len(like) + kept - self.rank) + self.dimensions
         dimensions = [
@@ -104,7 +104,7 @@ class Tensor(NamedTuple):
         ]
         return self.having((*dimensions, *own[len(like) :]))
 
-    def sliced(self, starts: Sequence[int], steps: Sequence[int], like: Sequence[Dimension]) -> "Tensor":
+    def sliced(self, starts: Sequence[int], steps: Sequence[int], like: Sequence[Dimension]) -> Tensor:
         shift = sum(start * own.stride for start, own in zip(starts, self.dimensions, strict=True))
         dimensions = (
             Dimension(wanted.size, own.stride * step, wanted.size_fixed, own.stride_fixed)
@@ -112,7 +112,7 @@ class Tensor(NamedTuple):
         )
         return self.having(tuple(dimensions), shift)
 
-    def cut(self, axis: int, start: int, parts: int, size: int) -> "Tensor":
+    def cut(self, axis: int, start: int, parts: int, size: int) -> Tensor:
         """With an axis, from `start` on, as two: so many parts, each of this size."""
         whole = self.dimensions[axis]
         pair = (
@@ -123,7 +123,7 @@ class Tensor(NamedTuple):
             (*self.dimensions[:axis], *pair, *self.dimensions[axis + 1 :]), start * whole.stride
         )
 
-    def reshaped(self, like: Sequence[Dimension]) -> "Tensor | None":
+    def reshaped(self, like: Sequence[Dimension]) -> Tensor | None:
         """With these sizes, if strides can express that."""
         if 0 in self.shape:
             return self.having(like)

@@ -33,7 +33,7 @@ class PythonKernel:
                 addresses = (
                     buffers[places[2 * index]] + places[2 * index + 1] for index in range(len(layouts))
                 )
-                *operands, result = map(_array, addresses, layouts)
+                *operands, result = map(_array, addresses, layouts, strict=True)
                 for operand in operands:
                     operand.flags.writeable = False
                 function(*operands, result)

@@ -18,7 +18,7 @@ from .program import Header, Program
 
 MAX_PROGRAMS = 4096
 
-_all: weakref.WeakValueDictionary[int, "Dispatcher"] = weakref.WeakValueDictionary()
+_all: weakref.WeakValueDictionary[int, Dispatcher] = weakref.WeakValueDictionary()
 
 
 def forget_programs() -> None:

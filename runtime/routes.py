@@ -44,7 +44,7 @@ class Route(NamedTuple):
     words: Array
     constants: tuple[Any, ...]
     keywords: tuple[str, ...]
-    lifetimes: tuple["weakref.ref[Any]", ...]  # of the objects that it cannot be followed without
+    lifetimes: tuple[weakref.ref[Any], ...]  # of the objects that it cannot be followed without
     held: tuple[Any, ...]  # buffers that go when it does
 
 
@@ -71,7 +71,7 @@ class Recorder:
         self._watched: list[Any] = []
         self._held: list[Any] = []
 
-    def copy(self) -> "Recorder":
+    def copy(self) -> Recorder:
         other = Recorder((), {})
         vars(other).update({name: list(x) if type(x) is list else x for name, x in vars(self).items()})
         return other

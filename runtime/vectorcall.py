@@ -2,12 +2,10 @@
 
 import ctypes
 from ctypes import c_char_p, c_int, c_ssize_t, c_uint, c_void_p
-from typing import TypeVar, cast
+from typing import cast
 
 from ..codegen.values import WORD
 from .native import keep_for_ever, python_api
-
-Class = TypeVar("Class", bound=type)
 
 # From CPython's stable ABI.
 _BASE_TYPE, _HAVE_VECTORCALL = 1 << 10, 1 << 11
@@ -38,7 +36,7 @@ class _Specification(ctypes.Structure):
     )
 
 
-def redirectable(base: Class) -> Class:
+def redirectable[Class: type](base: Class) -> Class:
     """The class with one more word in each object, which `redirect` must fill before any call."""
     members = (_Member * 2)(_Member(b"__vectorcalloffset__", _SSIZE_MEMBER, base.__basicsize__, _READ_ONLY))
     values = {_MEMBERS_SLOT: members, _CALL_SLOT: ctypes.pythonapi.PyVectorcall_Call}

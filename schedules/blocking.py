@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from ..codegen.dot import dot_for
 from ..codegen.kernel import CACHE_LINE, Launch
-from ..codegen.values import Size, ceil_div, maximum, minimum
+from ..codegen.values import Index, ceil_div, maximum, minimum
 from ..codegen.vectors import Vectors
 from ..core.cpus import CPU
 from ..core.dtypes import BYTES, COMPUTED, FLOAT32, HALVES, INT4, INT32, INT64, SHORT_FLOATS, DType, parts
@@ -46,7 +46,7 @@ class BSource(enum.Enum):
     IN_PLACE, PACKED, STREAMED, PREPACKED = range(4)
 
 
-def depth_block(k: Size, cpu: CPU, prepacked: bool = False) -> Size:
+def depth_block[Size: (int, Index)](k: Size, cpu: CPU, prepacked: bool = False) -> Size:
     """`kc`: equal blocks, as long as lets a few strips of B share half of L2. Each block is a pass over C."""
     fitting = cpu.l2_bytes // 2 // (LEAST_STRIPS * shapes.general_width(cpu) * cpu.vector_bytes)
     blocks = ceil_div(k, min(MAX_DEPTH, max(MIN_DEPTH, fitting)) << prepacked)

@@ -72,7 +72,7 @@ class Stack(NamedTuple):
     step: Index  # from one item to the next
 
     @staticmethod
-    def of(operand: Operand, step: int) -> "Stack":
+    def of(operand: Operand, step: int) -> Stack:
         return Stack(Layout.of(operand, False), late(step, step in (0, operand.dtype.itemsize)))
 
     def row(self, address: Value, row: Index, column: Index, item: Index) -> Matrix:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from ..codegen.builder import Function
 from ..codegen.kernel import CACHE_LINE
-from ..codegen.values import BOOL, Index, Size, Value, ceil_div, choose, equal, minimum, select
+from ..codegen.values import BOOL, Index, Value, ceil_div, choose, equal, minimum, select
 from ..codegen.vectors import GRANULE_BYTES, Vectors, join, resize
 from ..core.dtypes import DType
 
@@ -19,18 +19,18 @@ class Matrix(NamedTuple):
     column_stride: Index
 
     @staticmethod
-    def dense(address: Value, dtype: DType, row_stride: Index) -> "Matrix":
+    def dense(address: Value, dtype: DType, row_stride: Index) -> Matrix:
         return Matrix(address, dtype, row_stride, dtype.itemsize)
 
     def element(self, row: Index, column: Index) -> Value:
         return self.address + row * self.row_stride + column * self.column_stride
 
-    def at(self, row: Index, column: Index) -> "Matrix":
+    def at(self, row: Index, column: Index) -> Matrix:
         """The part that starts at this element."""
         return self._replace(address=self.element(row, column))
 
     @property
-    def T(self) -> "Matrix":
+    def T(self) -> Matrix:
         return self._replace(row_stride=self.column_stride, column_stride=self.row_stride)
 
     @property
@@ -46,7 +46,7 @@ class Matrix(NamedTuple):
         for offset in range(0, count * int(self.column_stride), CACHE_LINE):
             (self.address + offset).prefetch()
 
-    def known_by_rows(self) -> "Matrix":
+    def known_by_rows(self) -> Matrix:
         """For code that only runs when `by_rows` holds."""
         return self._replace(column_stride=self.dtype.itemsize)
 
@@ -59,7 +59,7 @@ def either(condition: Index, packed: Matrix, original: Matrix) -> Matrix:
     return Matrix.dense(address, packed.dtype, select(condition, packed.row_stride, original.row_stride))
 
 
-def padded_row(size: Size) -> Size:
+def padded_row[Size: (int, Index)](size: Size) -> Size:
     """The stride of packed rows of `size` bytes: an odd count of cache lines, to spread over all sets."""
     return (ceil_div(size, CACHE_LINE) | 1) * CACHE_LINE
 

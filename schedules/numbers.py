@@ -5,26 +5,24 @@ The template then sees ints for the rest and run-time values for those, and need
 """
 
 import itertools
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from ..codegen.builder import map_leaves
-from ..codegen.values import WORD, Index, Size, Value
+from ..codegen.values import WORD, Index, Value
 from ..core.dtypes import DType
 from .problem import Operand
-
-Numbers = TypeVar("Numbers", bound=tuple[Any, ...])
 
 
 class Late(int):
     """A number that is passed when the kernel runs."""
 
 
-def late(number: Size, unless: bool = False) -> Size:
+def late[Size: (int, Index)](number: Size, unless: bool = False) -> Size:
     """A rule that runs in generated code has run-time values already."""
     return number if unless or isinstance(number, Value) else Late(number)
 
 
-def separate(numbers: Numbers) -> tuple[Numbers, tuple[int, ...]]:
+def separate[Numbers: tuple[Any, ...]](numbers: Numbers) -> tuple[Numbers, tuple[int, ...]]:
     """The numbers with a hole for each late one, and the late ones."""
     passed: list[int] = []
 
@@ -35,7 +33,7 @@ def separate(numbers: Numbers) -> tuple[Numbers, tuple[int, ...]]:
     return map_leaves(numbers, Late, take), tuple(passed)
 
 
-def assemble(numbers: Numbers, arguments: Value) -> tuple[Numbers, Value]:
+def assemble[Numbers: tuple[Any, ...]](numbers: Numbers, arguments: Value) -> tuple[Numbers, Value]:
     """The numbers with their holes filled from a kernel's arguments, and the arguments that are left."""
     positions = itertools.count()
     filled = map_leaves(numbers, type(...), lambda _: arguments.word(next(positions)))
@@ -48,11 +46,11 @@ class Layout(NamedTuple):
     column_stride: Index
 
     @staticmethod
-    def of(operand: Operand, fixed: bool) -> "Layout":
+    def of(operand: Operand, fixed: bool) -> Layout:
         return Layout(operand.dtype, late(operand.row_stride, fixed), late(operand.column_stride, fixed))
 
     @staticmethod
-    def by_kind(operand: Operand, fixed: bool) -> "Layout":
+    def by_kind(operand: Operand, fixed: bool) -> Layout:
         """Even where strides are not fixed, steps of 0, 1 and 2 elements get code of their own."""
         size = operand.dtype.itemsize
         kind_known = fixed or operand.column_stride in (0, size, 2 * size)

@@ -10,7 +10,7 @@ import numpy as np
 from ..codegen.builder import Function
 from ..codegen.formulas import Formula
 from ..codegen.kernel import CACHE_LINE, Frame, Kernel, Launch
-from ..codegen.values import I64, Index, Size, Value, ceil_div, choose, equal, maximum, minimum
+from ..codegen.values import I64, Index, Value, ceil_div, choose, equal, maximum, minimum
 from ..codegen.vectors import GRANULE_BYTES, Vectors
 from ..core.cpus import CPU
 from .matrix import Matrix, load_row, spans, store_row, transpose
@@ -34,7 +34,7 @@ class Expression(NamedTuple):
     formula: Formula
     inputs: tuple[Matrix, ...]
 
-    def at(self, row: Index, column: Index) -> "Expression":
+    def at(self, row: Index, column: Index) -> Expression:
         return self._replace(inputs=tuple(matrix.at(row, column) for matrix in self.inputs))
 
     def compute(self, vectors: Vectors, count: Index, *first: Value) -> Value:
@@ -42,7 +42,7 @@ class Expression(NamedTuple):
         loaded = (load_row(vectors._replace(dtype=matrix.dtype), matrix, count) for matrix in self.inputs)
         return self.formula.evaluate(vectors, [*first, *loaded])
 
-    def after(self, first: Matrix) -> "Expression":
+    def after(self, first: Matrix) -> Expression:
         return self._replace(inputs=(first, *self.inputs))
 
 
@@ -53,7 +53,7 @@ class Fused(NamedTuple):
     layouts: tuple[Layout, ...]
 
     @staticmethod
-    def of(formula: Formula, operands: Sequence[Operand], fixed: bool = False) -> "Fused":
+    def of(formula: Formula, operands: Sequence[Operand], fixed: bool = False) -> Fused:
         return Fused(formula, tuple(Layout.by_kind(operand, fixed and operand.fixed) for operand in operands))
 
     def bind(self, addresses: Sequence[Value]) -> Expression:
@@ -167,7 +167,7 @@ def apply_to_triangle(
             apply(f, expression.at(row, first), target.at(row, first), 1, last - first)
 
 
-def triangle_span(triangle: int, diagonal: Size, columns: Size) -> tuple[Size, Size]:
+def triangle_span[Size: (int, Index)](triangle: int, diagonal: Size, columns: Size) -> tuple[Size, Size]:
     """Where a row that meets the diagonal in this column starts and ends."""
     return maximum(diagonal, 0) if triangle < 0 else 0, minimum(
         diagonal + 1, columns
@@ -184,7 +184,7 @@ class Cut(NamedTuple):
     blocks: Blocks
 
     @staticmethod
-    def of(rows: int, columns: int, width: int, elements: int = TASK_ELEMENTS, fixed: bool = False) -> "Cut":
+    def of(rows: int, columns: int, width: int, elements: int = TASK_ELEMENTS, fixed: bool = False) -> Cut:
         """Blocks are `width` wide, and as tall as it takes to hold so many elements."""
         height = ceil_div(elements, width)
         blocks = Blocks(late(ceil_div(rows, height), fixed), late(ceil_div(columns, width), fixed))

@@ -23,13 +23,13 @@ class Operand(NamedTuple):
     fixed: bool  # its strides are the same in every call, so code may be built round them
 
     @staticmethod
-    def of(dtype: DType, shape: tuple[int, ...], strides: tuple[int, ...], fixed: bool) -> "Operand":
+    def of(dtype: DType, shape: tuple[int, ...], strides: tuple[int, ...], fixed: bool) -> Operand:
         """The matrix in the last two axes. An axis of length 1 has any stride, so it counts as contiguous."""
         row, column = (strides[axis] if shape[axis] > 1 else dtype.itemsize for axis in (-2, -1))
         return Operand(dtype, row, column, fixed)
 
     @property
-    def T(self) -> "Operand":
+    def T(self) -> Operand:
         return Operand(self.dtype, self.column_stride, self.row_stride, self.fixed)
 
     @property
@@ -140,7 +140,7 @@ class Product:
         sizes = self.m * self.k, self.k * self.n, self.m * self.n
         return sum(size * x.dtype.itemsize for size, x in zip(sizes, (self.a, self.b, self.c), strict=True))
 
-    def transposed(self) -> "Product":
+    def transposed(self) -> Product:
         """The same job as C' = B' A'."""
         return replace(
             self,
@@ -157,16 +157,16 @@ class Product:
             swapped=not self.swapped,
         )
 
-    def oriented(self) -> "Product":
+    def oriented(self) -> Product:
         """This or its transpose, whichever has rows of C that suit vectors."""
         tall = self.c.by_columns and self.m > 1 and (self.n == 1 or not self.c.by_rows)
         return self.transposed() if tall else self
 
-    def arranged(self) -> "Product":
+    def arranged(self) -> Product:
         """Oriented, and folded on whichever side can be."""
         return self.folded().oriented().folded().oriented()
 
-    def folded(self) -> "Product":
+    def folded(self) -> Product:
         """The same job as fewer, taller products, where items share B and their rows follow on."""
         *outer, (extent, (a_step, b_step, *steps)) = self.axes
         pairs = list(zip((self.a, self.c, *self.extras), (a_step, *steps), strict=True))

@@ -1,7 +1,7 @@
 """The register tile, where the multiply-adds happen, and how an extent is cut into tiles."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 from ..codegen.builder import Function, Variable
 from ..codegen.kernel import CACHE_LINE
@@ -11,8 +11,8 @@ from ..codegen.vectors import Vectors, resize
 from .matrix import Matrix
 from .panels import Reader, plain_reader
 
-Tile: TypeAlias = list[list[Value]]
-Span: TypeAlias = tuple[Index, Index]  # the first tile of some, and the one after the last
+type Tile = list[list[Value]]
+type Span = tuple[Index, Index]  # the first tile of some, and the one after the last
 
 
 class Run(NamedTuple):

@@ -28,7 +28,7 @@ class InPython:
 
 @dataclass(frozen=True, eq=False)
 class OnDevice:
-    launch: Callable[[Any, GPU], "Grid | LibraryCall"]
+    launch: Callable[[Any, GPU], Grid | LibraryCall]
 
 
 @dataclass(frozen=True, eq=False)

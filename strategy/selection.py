@@ -59,7 +59,7 @@ class Contest:
             self._launches[threads] = self.winner.runs(self.problem, self.target, threads)
         return self._launches[threads]
 
-    def on_device(self, gpu: GPU) -> "Grid | LibraryCall":
+    def on_device(self, gpu: GPU) -> Grid | LibraryCall:
         assert isinstance(self.winner.runs, OnDevice)
         if gpu not in self._grids:
             self._grids[gpu] = self.winner.runs.launch(self.problem, gpu)

@@ -54,7 +54,7 @@ class Registration:
             _registered.remove(self.row)
             forget_programs()
 
-    def __enter__(self) -> "Registration":
+    def __enter__(self) -> Registration:
         return self
 
     def __exit__(self, *_: object) -> None:

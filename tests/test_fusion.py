@@ -290,7 +290,7 @@ def test_random_graphs_agree_with_the_reference(target, data, named):
                 assert not any(condition.failure({"batch": 3}) for condition in x.graph.conditions)
                 assert 0 not in value.shape
                 values.append(value)
-            except (sg.Error, IndexError, AssertionError, TypeError):
+            except sg.Error, IndexError, AssertionError, TypeError:
                 x.graph.conditions = conditions
         return tuple(values[-data.draw(st.integers(1, min(len(values), 6)))] for _ in "abc")
 

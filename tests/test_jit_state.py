@@ -316,6 +316,14 @@ def test_state_that_the_function_advances_itself(size):
     np.testing.assert_allclose(run(sg.jit), run(lambda function: function), rtol=1e-6)
 
 
+def test_annotations_that_only_a_type_checker_can_resolve():
+    @sg.jit
+    def function(x: Unimported) -> Unimported:  # noqa: F821
+        return x + 1
+
+    assert function(np.ones(1)) == 2
+
+
 def test_a_class_attribute_that_is_added_later():
     class Settings:
         pass
@@ -331,7 +339,7 @@ def test_a_refusal_that_the_function_catches_is_still_raised():
     def function(x):
         try:
             return x * float(x[0])
-        except (TypeError, ValueError):
+        except TypeError, ValueError:
             return x
 
     with pytest.raises(sg.ArgumentError, match="holds no data"):

@@ -99,7 +99,7 @@ class TestPtxas:
                     try:
                         yield pointwise.apply(op, *operands)
                         break
-                    except (TypeError, ValueError, IndexError):
+                    except TypeError, ValueError, IndexError:
                         continue
 
         assembled(

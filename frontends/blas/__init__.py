@@ -167,7 +167,7 @@ def gemm_bias(
     if isinstance(a, _LISTS):
         return lists.run(gemm_bias, locals())
     factors, special = _factors(alpha, beta, _exact_factors)
-    offsets = map(_offset, "abc", (a_offset, b_offset, c_offset))
+    offsets = map(_offset, "abc", (a_offset, b_offset, c_offset), strict=True)
     return update(blas.gemm_bias, (needed(a), needed(b), factors, *offsets), c, (special,), target)
 
 

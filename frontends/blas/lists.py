@@ -166,7 +166,7 @@ def _each(function: Callable[..., Any], *options: Any) -> Any:
     if tuple not in map(type, options):
         return function(*options)
     count = next(len(option) for option in options if type(option) is tuple)
-    return tuple(map(function, *(x if type(x) is tuple else (x,) * count for x in options)))
+    return tuple(map(function, *(x if type(x) is tuple else (x,) * count for x in options), strict=True))
 
 
 @functools.cache

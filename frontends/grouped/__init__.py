@@ -41,7 +41,7 @@ def grouped_matmul(
     options = transpose_a, transpose_b, alpha, beta, a_zero_point, b_zero_point, epilogue, extras
     if (
         type(a) is type(b) is type(out) is list
-        and all(map(operator.is_, options, _DEFAULTS))
+        and all(map(operator.is_, options, _DEFAULTS, strict=False))
         and out_dtype is None
         and not gpu_target(target)
         and running.ran_plainly(tuple(a), tuple(b), tuple(out), target)

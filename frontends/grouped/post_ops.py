@@ -33,7 +33,7 @@ class Recipe(NamedTuple):
     epilogue: Callable[..., Any] | None
 
     @staticmethod
-    def of(what: str, p: Problems) -> "Recipe":
+    def of(what: str, p: Problems) -> Recipe:
         """For problems that have one epilogue, and where either all or none of each factor are 0."""
         if not (p.epilogue is None or callable(p.epilogue)):
             raise ArgumentError(f"{what}: an epilogue must be a function, got {p.epilogue!r}")
@@ -120,7 +120,7 @@ def plain_kind(a: DType, b: DType, c: DType) -> Kind | None:
     return traced.kind if traced.longest is None and not traced.inputs else None
 
 
-def _tracer(epilogue: Any) -> Callable[..., "Traced"]:
+def _tracer(epilogue: Any) -> Callable[..., Traced]:
     """A plain function may read variables that have changed since, so each call traces it again."""
     if type(epilogue) is Jitted:  # its traces hold what it captures, and must go when it does
         memo = epilogue.memo()

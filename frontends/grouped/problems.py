@@ -32,7 +32,7 @@ class Problems(NamedTuple):
     name: Any = OP  # for errors
 
     @staticmethod
-    def of(name: str, a: Any, b: Any, out: Any, *options: Any) -> "Problems":
+    def of(name: str, a: Any, b: Any, out: Any, *options: Any) -> Problems:
         """Tuples of our own also keep the arrays alive, whatever other threads do to the user's lists."""
         operands = (
             _listed(name, "a", a),
@@ -55,11 +55,11 @@ class Problems(NamedTuple):
                 )
         return problems
 
-    def at(self, index: int) -> "Problems":
+    def at(self, index: int) -> Problems:
         """One problem, with bare operands."""
         return Problems(*[field[index] if type(field) is tuple else field for field in self])
 
-    def taken(self, indices: Sequence[int]) -> "Problems":
+    def taken(self, indices: Sequence[int]) -> Problems:
         """Some problems that have the same flags and epilogue."""
         some = Problems(*[tuple([x[i] for i in indices]) if type(x) is tuple else x for x in self])
         first = self.at(indices[0])

@@ -48,7 +48,7 @@ class Evaluator:
             return reference.compute(node, operands, {})
         try:
             result = _symbolic(node, operands)
-        except (TypeError, IndexError, ValueError):  # it takes more than arithmetic, or the sizes' values
+        except TypeError, IndexError, ValueError:  # it takes more than arithmetic, or the sizes' values
             return None
         return (
             result

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import inspect
 import operator
+from annotationlib import Format
 from collections.abc import Callable
 from typing import Any, cast, overload
 
@@ -98,7 +99,8 @@ class Traces(CallCache):
     def out_keyword(self) -> str | None:
         """None if the function has an `out` of its own."""
         with contextlib.suppress(TypeError, ValueError):  # it has no signature
-            if "out" in inspect.signature(self.function).parameters:
+            # Its annotations may name what only a type checker imports.
+            if "out" in inspect.signature(self.function, annotation_format=Format.FORWARDREF).parameters:
                 return None
         return "out"
 

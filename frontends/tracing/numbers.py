@@ -99,7 +99,7 @@ def _is_plain(thing: Any) -> bool:
 
 
 def _arithmetic(function: Callable[[Any, Any], Any], reflected: bool = False) -> Callable[..., Any]:
-    def method(self: "Number", other: Any) -> Any:
+    def method(self: Number, other: Any) -> Any:
         return self.combine(function, *((other, self) if reflected else (self, other)))
 
     return method
@@ -128,7 +128,7 @@ class Number:
         """So that `isinstance` answers as for the number."""
         return type(self.register.value)
 
-    def beside(self, register: Register) -> "Number":
+    def beside(self, register: Register) -> Number:
         """A stand-in for another register of the same call."""
         return Number(self.recorder, register)
 

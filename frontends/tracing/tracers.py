@@ -52,7 +52,7 @@ class TracedNumber(Number):
         self.graph = trace
         self._inputs: dict[DType | None, Value] = {}
 
-    def beside(self, register: Register) -> "TracedNumber":
+    def beside(self, register: Register) -> TracedNumber:
         return TracedNumber(self.graph, register)
 
     def as_value(self, dtype: DType | None = None) -> Value:
@@ -126,7 +126,7 @@ def computed(function: Callable[..., Any], *arguments: Any, **options: Any) -> A
     )
 
 
-def store(target: Any, result: "Tracer", what: str) -> Any:
+def store(target: Any, result: Tracer, what: str) -> Any:
     """Gives the target, which then holds the result."""
     if type(target) is not Tracer:
         result.refuse(f"{what} cannot put traced values into an array that is not traced. {_REWRITE}")
@@ -138,13 +138,13 @@ def store(target: Any, result: "Tracer", what: str) -> Any:
     return target
 
 
-def _elementwise(op: str, *operands: Any) -> "Tracer":
+def _elementwise(op: str, *operands: Any) -> Tracer:
     given = [unwrapped(x, exponent=op == "power" and index == 1) for index, x in enumerate(operands)]
     return Tracer.of(pointwise.apply(op, *(values_in(x) for x in given)), operands)
 
 
 def _binary(op: str, reflected: bool = False) -> Callable[..., Any]:
-    def method(self: "Tracer", other: Any) -> Any:
+    def method(self: Tracer, other: Any) -> Any:
         if other is None or type(other) is str:
             return NotImplemented
         return _elementwise(op, *((other, self) if reflected else (self, other)))
@@ -153,7 +153,7 @@ def _binary(op: str, reflected: bool = False) -> Callable[..., Any]:
 
 
 def _in_place(function: Callable[[Any, Any], Any], symbol: str) -> Callable[..., Any]:
-    def method(self: "Tracer", other: Any) -> Any:
+    def method(self: Tracer, other: Any) -> Any:
         result = function(self, other)
         return result if self.immutable else store(self, result, f"`{symbol}`")
 
@@ -164,7 +164,7 @@ def _noting_refusal(method: Callable[..., Any]) -> Callable[..., Any]:
     """For a method that lacks some of what NumPy's has."""
 
     @functools.wraps(method)
-    def noting(self: "Tracer", *arguments: Any, **options: Any) -> Any:
+    def noting(self: Tracer, *arguments: Any, **options: Any) -> Any:
         try:
             return method(self, *arguments, **options)
         except TypeError as error:
@@ -181,7 +181,7 @@ def _computing(name: str) -> Callable[..., Any]:
 
 
 def _extreme(name: str) -> Callable[..., Any]:
-    def method(self: "Tracer", axis: Any = None, **options: Any) -> Any:
+    def method(self: Tracer, axis: Any = None, **options: Any) -> Any:
         if self.trace.has_torch_inputs and axis is not None and not options:
             self.refuse(
                 f".{name}(axis) gives the indices too in PyTorch, and not in NumPy. Write np.{name}(x, axis)"
@@ -205,7 +205,7 @@ class Tracer(Value):
         vars(self).update(graph=value.graph, shape=value.shape, dtype=value.dtype)
 
     @staticmethod
-    def of(value: Value, operands: Sequence[Any] = ()) -> "Tracer":
+    def of(value: Value, operands: Sequence[Any] = ()) -> Tracer:
         """A new array, which NumPy would lay out much as the operands are."""
         layouts = [
             x.place.layout if type(x) is Tracer else x for x in operands if type(x) in (Tracer, np.ndarray)
@@ -214,7 +214,7 @@ class Tracer(Value):
         return Tracer(Memory.holding(value, views.c_ordered(value) if in_order else None), not value.ndim)
 
     @staticmethod
-    def of_array(value: Value, array: Array, immutable: bool) -> "Tracer":
+    def of_array(value: Value, array: Array, immutable: bool) -> Tracer:
         return Tracer(Memory.holding(value, views.hollow(array.shape, array.strides)), immutable)
 
     @property
@@ -253,27 +253,27 @@ class Tracer(Value):
         spare = range(max(value.ndim - self.ndim, 0))
         self.place.write(layout.broadcast_to(layout.squeeze(value, spare), self.shape))
 
-    def viewed(self, function: Callable[..., Value], *arguments: Any, **options: Any) -> "Tracer":
+    def viewed(self, function: Callable[..., Value], *arguments: Any, **options: Any) -> Tracer:
         arguments, options = values_in((arguments, options))
         return self._seen_through(lambda x: function(x, *arguments, **options))
 
-    def _seen_through(self, reader: Callable[[Value], Value]) -> "Tracer":
+    def _seen_through(self, reader: Callable[[Value], Value]) -> Tracer:
         if self.immutable and not self.ndim:  # a scalar's views are new arrays
             return Tracer.of(reader(self.value))
         return Tracer(self.place.viewed(reader), self.immutable)
 
-    def copy(self) -> "Tracer":
+    def copy(self) -> Tracer:
         return Tracer(Memory.holding(self.value, views.c_ordered(self)), self.immutable and not self.ndim)
 
-    def __copy__(self, *_: object) -> "Tracer":
+    def __copy__(self, *_: object) -> Tracer:
         return Tracer.of(self.value, [self]) if self.ndim else self.copy()
 
     __deepcopy__ = __pos__ = __copy__
 
-    def astype(self, dtype: Any, *, copy: bool = True) -> "Tracer":
+    def astype(self, dtype: Any, *, copy: bool = True) -> Tracer:
         return self if not copy and self.dtype == dtype else Tracer.of(self.value.astype(dtype), [self])
 
-    def transpose(self, *axes: Any) -> "Tracer":
+    def transpose(self, *axes: Any) -> Tracer:
         if self.trace.has_torch_inputs and len(axes) == 2 and axes != (1, 0):
             self.refuse(".transpose(i, j) swaps two axes in PyTorch, and not in NumPy. Write .swapaxes(i, j)")
         return self.viewed(Value.transpose, *axes)
@@ -290,7 +290,7 @@ class Tracer(Value):
             raise ArgumentError("a tensor of rank 0 has no length")
         return int(self.shape[0])
 
-    def __iter__(self) -> Iterator["Tracer"]:  # type: ignore[override]
+    def __iter__(self) -> Iterator[Tracer]:  # type: ignore[override]
         return (self[index] for index in range(len(self)))
 
     @_noting_refusal
@@ -316,7 +316,7 @@ class Tracer(Value):
             )
         self.assign(pointwise.apply("where", mask, value.astype(self.dtype), self.value))
 
-    def _part(self, key: Any) -> "Tracer":
+    def _part(self, key: Any) -> Tracer:
         """The view for a basic index. An index that changes is not built in."""
         items = list(key) if type(key) is tuple else [key]
         spare = self.ndim - sum(item is not None and item is not ... for item in items)

@@ -51,10 +51,10 @@ class Memory:
         self._sharers = [self]  # those that NumPy may or may not give the same memory
 
     @staticmethod
-    def holding(value: Value, layout: Array | None) -> "View":
+    def holding(value: Value, layout: Array | None) -> View:
         return View(Memory(value), layout)
 
-    def may_share(self, other: "Memory") -> None:
+    def may_share(self, other: Memory) -> None:
         other._sharers.append(self)
         self._sharers = other._sharers
 
@@ -82,7 +82,7 @@ class View:
         self,
         memory: Memory,
         layout: Array | None,
-        parent: "View | None" = None,
+        parent: View | None = None,
         reader: Callable[[Value], Value] = lambda whole: whole,
         writer: Callable[[Value], Value] = lambda whole: whole,
     ) -> None:
@@ -90,7 +90,7 @@ class View:
         self._parent, self._reader, self._writer = parent, reader, writer
         self._latest: tuple[Value, Value] | None = None  # what the memory held when this was last read
 
-    def viewed(self, reader: Callable[[Value], Value]) -> "View":
+    def viewed(self, reader: Callable[[Value], Value]) -> View:
         """By layout ops."""
         present = self.read()
         steps = _steps(reader, present)
@@ -110,7 +110,7 @@ class View:
 
         return View(self.memory, layout, self, reader, writer)
 
-    def at_index(self, axis: int, index: Value) -> "View":
+    def at_index(self, axis: int, index: Value) -> View:
         """With that axis cut down to one place, which is known at run time and is not negative."""
 
         def writer(value: Value) -> Value:

@@ -38,7 +38,7 @@ def timed(calls: Sequence[Callable[[], object]], seconds: float) -> list[float]:
     counts = [max(1, int(_SAMPLE_SECONDS / max(timing.sample(call, 1), 1e-7))) for call in calls]
     rounds: list[list[float]] = []
     while not rounds or (len(rounds) < _ROUNDS and time.monotonic() < end):
-        rounds.append([*map(_warm_sample, calls, counts)])
+        rounds.append([*map(_warm_sample, calls, counts, strict=True)])
     return [statistics.median(samples) for samples in zip(*rounds, strict=True)]
 
 
@@ -93,7 +93,7 @@ class Race:
         self._bare = None if (checkable := trial.checkable()) is trial else Race(checkable)
 
     @property
-    def _judge(self) -> "Race":
+    def _judge(self) -> Race:
         return self._bare or self
 
     @functools.cached_property
@@ -128,7 +128,7 @@ class Race:
 
     def _is_right(self, row: Row) -> bool:
         self._run(row)
-        return all(map(self._agrees, self._outputs, self._expected))
+        return all(map(self._agrees, self._outputs, self._expected, strict=True))
 
     def _repeats(self, planner: Planner, row: Row) -> bool:
         """Many variations change nothing."""

@@ -47,7 +47,7 @@ def best(planner: Planner, tuned: Tuned, deadline: float) -> str | None:
     earlier = planner.tunings
     try:
         return _best(planner, tuned, deadline)
-    except (ArgumentError, OutOfRangeError):  # made-up indices or offsets do not suit this graph
+    except ArgumentError, OutOfRangeError:  # made-up indices or offsets do not suit this graph
         return WINNERS
     finally:
         planner.tunings = earlier

@@ -48,7 +48,7 @@ class Trial:
         self.description = f"{self.graph}|{strides}|{[row.name for row in rows]}"
         self.flops = sum(flops(job) for job in plan.nodes() if job.name in self.names)
 
-    def checkable(self) -> "Trial":
+    def checkable(self) -> Trial:
         """Itself, unless an epilogue could turn a difference in the last bit into a large one."""
         ops = {op for region in self._regions if region.after for op in region.after.formula.ops}
         if ops <= _SMOOTH:

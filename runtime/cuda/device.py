@@ -12,7 +12,7 @@ import threading
 import weakref
 from collections import deque
 from collections.abc import Callable, Hashable
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -26,13 +26,12 @@ from .. import loader
 from . import driver
 from .driver import call
 
-Result = TypeVar("Result")
 _SPARE_BYTES = 2**30  # at most, are kept after they are freed
 _LEAST_BYTES = 512
-_devices: dict[int, "Device"] = {}
+_devices: dict[int, Device] = {}
 
 
-def get(number: int) -> "Device":
+def get(number: int) -> Device:
     driver.start()
     if number not in _devices:
         _devices.setdefault(number, Device(number))
@@ -82,13 +81,13 @@ class Device:
         gpu = wanted if is_named else gpus.model(self.capability, for_it_alone=True)
         return dataclasses.replace(gpu, multiprocessors=self.multiprocessors)
 
-    def run(self, work: Callable[..., Result], *arguments: Any) -> Result:
+    def run[Result](self, work: Callable[..., Result], *arguments: Any) -> Result:
         """With its context current, and one thread at a time."""
         driver.start()
         with self._lock:
             return self._in_context(work, *arguments)
 
-    def _in_context(self, work: Callable[..., Result], *arguments: Any) -> Result:
+    def _in_context[Result](self, work: Callable[..., Result], *arguments: Any) -> Result:
         call("cuCtxPushCurrent", self._context)
         try:
             self._tidy()

@@ -101,7 +101,7 @@ class DeviceEntry:
             _make_room(self._programs)
             program = self._programs[layouts] = self._build(device, sources, targets)
         prepared = PreparedCall(device, program, [x.ctypes.data - skew(x) for x in used])
-        if key and all(map(operator.is_, used, (*inputs, *(outputs or ())))):
+        if key and all(map(operator.is_, used, (*inputs, *(outputs or ())), strict=True)):
             _make_room(self._known)
             self._known[key, len(outputs or ())] = prepared
         results = prepared.results(outputs is None)

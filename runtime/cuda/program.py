@@ -92,7 +92,7 @@ class DeviceProgram:
     failures: Mapping[int, Callable[[int], Exception]]  # by the offset of its status
     replays: bool
     keeps: object
-    _bindings: dict[tuple[int, ...], "_Binding"] = field(default_factory=dict)
+    _bindings: dict[tuple[int, ...], _Binding] = field(default_factory=dict)
 
     def run(self, device: Device, arrays: Sequence[int]) -> None:
         """Given the address of each array's buffer."""
@@ -111,7 +111,7 @@ class DeviceProgram:
                 if status:
                     raise failure(int(status))
 
-    def _binding(self, device: Device, buffers: tuple[int, ...]) -> "_Binding":
+    def _binding(self, device: Device, buffers: tuple[int, ...]) -> _Binding:
         binding = self._bindings.pop(buffers, None) or _Binding(
             [
                 step.bind(device, [buffers[buffer] + offset for buffer, offset in step.places])

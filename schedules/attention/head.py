@@ -42,7 +42,7 @@ class Schedule(NamedTuple):
     blocks: Blocks
 
 
-def launch_form(form: type["Form"], problem: Attention, cpu: CPU, strip: int, strips_in_task: int) -> Launch:
+def launch_form(form: type[Form], problem: Attention, cpu: CPU, strip: int, strips_in_task: int) -> Launch:
     p, width, size = problem, Vectors.widest(cpu, problem.dtype).width, problem.dtype.itemsize
     tasks, items = ceil_div(p.queries, strip * strips_in_task), count(p.axes)
     block = ceil_div(p.keys, ceil_div(p.keys, BLOCK_KEYS) * 16) * 16
@@ -84,7 +84,7 @@ class Form(Kernel):
             head.mend(task * s.task_queries, minimum((task + 1) * s.task_queries, s.queries))
 
     @abstractmethod
-    def _task(self, head: "Head", task: Index) -> None: ...
+    def _task(self, head: Head, task: Index) -> None: ...
 
 
 class Block(NamedTuple):

@@ -94,7 +94,9 @@ class Mapping(Template[Schedule]):
             position = coordinates(s.axes, index)
             *sources, target = located(s.axes, addresses, position)
             for _ in f.when(not s.triangle or in_triangle(s.triangle, *position[-2:])):
-                result = s.formula.evaluate(vectors, [*map(read, sources, s.dtypes, s.contiguous)])
+                result = s.formula.evaluate(
+                    vectors, [*map(read, sources, s.dtypes, s.contiguous, strict=False)]
+                )
                 if s.width > 1:
                     store_chunk(vectors, target, result)
                 else:

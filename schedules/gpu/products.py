@@ -26,7 +26,7 @@ class Bound(NamedTuple):
     epilogue: Expression
     triangle: int
 
-    def part(self, top: Index, left: Index) -> "Bound":
+    def part(self, top: Index, left: Index) -> Bound:
         """From this element of C on."""
         matrices = self.a.at(top, 0), self.b.at(0, left), self.c.at(top, left)
         return Bound(
@@ -77,7 +77,7 @@ class Numbers(NamedTuple):
     triangle: int
 
     @staticmethod
-    def of(p: Product, exact: bool = False) -> "Numbers":
+    def of(p: Product, exact: bool = False) -> Numbers:
         epilogue = Fused.of(p.epilogue or Formula((p.dtype,)), p.extras)
         layouts = (Layout.of(x, True) if exact else _by_kind(x) for x in (p.a, p.b, p.c))
         a, b, c = layouts

@@ -37,7 +37,7 @@ class Reading(NamedTuple):
     transposed: bool  # it lies there as [k, place]
 
     @staticmethod
-    def of(p: Product, operand: Operand, position: int) -> "Reading":
+    def of(p: Product, operand: Operand, position: int) -> Reading:
         transposed = not operand.by_rows and operand.by_columns and operand.dtype != FLOAT8
         stored = operand.T if transposed else operand
         strides = stored.row_stride, *(axis.strides[position] for axis in p.axes)

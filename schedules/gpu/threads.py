@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Generic
+from typing import Any
 
 from ...codegen import ptx
 from ...codegen.builder import Function, map_leaves
@@ -13,7 +13,7 @@ from ...codegen.values import I64, PTR, Index, Value, ceil_div, equal
 from ...codegen.vectors import Vectors
 from ...core.dtypes import DType, parts
 from ...core.gpus import GPU
-from ..numbers import Numbers, late
+from ..numbers import late
 from ..problem import Axis, Operand, merged
 
 THREADS = 256
@@ -21,7 +21,7 @@ _BLOCKS_PER_MULTIPROCESSOR = 32  # a few times what can be resident, so that non
 
 
 @dataclass(frozen=True)
-class Template(DeviceKernel, Generic[Numbers]):
+class Template[Numbers: tuple[Any, ...]](DeviceKernel):
     schedule: Numbers  # with a hole for each argument
     operands: int
 

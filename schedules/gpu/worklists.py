@@ -9,7 +9,7 @@ from typing import NamedTuple
 from ...codegen import ptx
 from ...codegen.builder import Function, map_leaves
 from ...codegen.grid import DeviceKernel, Grid
-from ...codegen.values import PTR, WORD, Index, Size, Value, ceil_div, minimum, select
+from ...codegen.values import PTR, WORD, Index, Value, ceil_div, minimum, select
 from ...core.dtypes import DType
 from ..groups import filling
 from ..numbers import assemble, late, separate
@@ -22,7 +22,7 @@ Tiled = Product | Products | Segmented
 Tile = tuple[Bound, Index, Index]  # with its first row and column
 
 
-def banded(index: Size, down: Size, across: Size) -> tuple[Size, Size]:
+def banded[Size: (int, Index)](index: Size, down: Size, across: Size) -> tuple[Size, Size]:
     """A tile's row and column. Going down each column of a band in turn, neighbours share operands in L2."""
     band = index // (across * BAND)
     within, height = index - band * across * BAND, minimum(down - band * BAND, BAND)
@@ -34,7 +34,7 @@ def _tile(p: Bound, index: Index, side: int) -> Tile:
     return p, row * side, column * side
 
 
-def _tile_count(m: Size, n: Size, side: int) -> Size:
+def _tile_count[Size: (int, Index)](m: Size, n: Size, side: int) -> Size:
     return ceil_div(m, side) * ceil_div(n, side)
 
 

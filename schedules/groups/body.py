@@ -55,15 +55,17 @@ class Piece(NamedTuple):
     whole_m: Index
     whole_n: Index
 
-    def transposed_if(self, condition: Index) -> "Piece":
+    def transposed_if(self, condition: Index) -> Piece:
         other = Piece(self.b.T, self.a.T, self.c.T, self.n, self.m, self.k, self.whole_n, self.whole_m)
         matrices = (
             Matrix(
-                choose(condition, x.address, y.address), x.dtype, *map(select, [condition] * 2, x[2:], y[2:])
+                choose(condition, x.address, y.address),
+                x.dtype,
+                *map(select, [condition] * 2, x[2:], y[2:], strict=True),
             )
             for x, y in zip((other.a, other.b, other.c), (self.a, self.b, self.c), strict=True)
         )
-        m, n, k, whole_m, whole_n = map(select, [condition] * 5, other[3:], self[3:])
+        m, n, k, whole_m, whole_n = map(select, [condition] * 5, other[3:], self[3:], strict=True)
         return Piece(next(matrices), next(matrices), next(matrices), m, n, k, whole_m, whole_n)
 
     @property
@@ -133,7 +135,7 @@ class Body(Subroutine):
                 c = Matrix(
                     choose(gathers, sums.address, c.address),
                     c.dtype,
-                    *map(select, [gathers] * 2, sums[2:], c[2:]),
+                    *map(select, [gathers] * 2, sums[2:], c[2:], strict=True),
                 )
                 piece = whole._replace(a=whole.a.at(first_row, 0), b=b.at(0, first_column), c=c, m=m, n=n)
                 for _ in f.when(n > 0 if self.triangle else True):

@@ -96,7 +96,7 @@ class Cut(NamedTuple):
     width: Index
 
     @staticmethod
-    def of(f: Function, entry: Entry, work: Value, share: Value, cuts_rows: bool) -> "Cut":
+    def of(f: Function, entry: Entry, work: Value, share: Value, cuts_rows: bool) -> Cut:
         m, n, _ = entry.sizes
         width = select(work < LEAST_CUT_WORK, n, max(32, general_width(f.cpu) * f.cpu.vector_bytes // 4))
         strips, shares = ceil_div(n, width), _real(work, f) / _real(share, f)

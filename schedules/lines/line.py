@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterator
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import numpy as np
 
@@ -19,8 +19,8 @@ BLOCK = 16  # vectors that are summed in their own precision, before they join t
 AHEAD_BYTES = 512
 
 # Gives the vector at a row and a column, of so many elements.
-Term: TypeAlias = Callable[[Index, Index, Index], Value]
-Combine: TypeAlias = Callable[[Value, Value], Value]
+type Term = Callable[[Index, Index, Index], Value]
+type Combine = Callable[[Value, Value], Value]
 
 
 class Pass(NamedTuple):
@@ -32,7 +32,7 @@ class Pass(NamedTuple):
     period: int = 1  # so many lines are interleaved, and are walked along as one
 
     @staticmethod
-    def of(problem: Lines, along: bool, fixed: bool) -> "Pass":
+    def of(problem: Lines, along: bool, fixed: bool) -> Pass:
         sizes = late(problem.length, fixed), late(problem.terms or problem.length, fixed)
         return Pass(problem.kind, problem.setting, along, *sizes)
 
@@ -83,7 +83,7 @@ class Line:
         self.step = vectors.width - vectors.width % op.period  # elements in a whole vector
         self._longest = op.length
 
-    def part(self, start: Index, most: int) -> "Line":
+    def part(self, start: Index, most: int) -> Line:
         part, place = copy.copy(self), (0, start) if self.op.along else (start, 0)
         part.op = self.op._replace(length=minimum(self.op.length - start, most))
         part.before, part.after = self.before.at(*place), self.after.at(*place)

@@ -30,7 +30,7 @@ class GemmRoutine(NamedTuple):
     sums: DType
 
     @staticmethod
-    def of(a: DType, b: DType, sums: DType) -> "GemmRoutine":
+    def of(a: DType, b: DType, sums: DType) -> GemmRoutine:
         if name := NARROW.get((a, b, sums)):
             return GemmRoutine(name, a, b, sums)
         return (

@@ -38,7 +38,7 @@ def _escaped(text: str) -> str:
 
 
 def _attributes(attributes: dict[str, str | float]) -> str:
-    return "".join(map(_attribute, attributes, attributes.values())) if attributes else ""
+    return "".join(map(_attribute, attributes, attributes.values(), strict=True)) if attributes else ""
 
 
 @functools.lru_cache(256)  # most repeat from node to node

@@ -31,7 +31,7 @@ class Names:
     def __iter__(self) -> Iterator[str]:
         return iter(sorted(set().union(*vars(self).values())))
 
-    def update(self, other: "Names") -> None:
+    def update(self, other: Names) -> None:
         for use, names in vars(other).items():
             vars(self)[use] |= names
 

@@ -31,7 +31,7 @@ class Read:
     register: Register
     is_argument: bool = False  # or within an argument's tuples, lists and dicts
     can_be_replaced: bool = False  # by a stand-in, or by a copy with other children
-    children: dict[Hashable, "Read"] = field(default_factory=dict)
+    children: dict[Hashable, Read] = field(default_factory=dict)
     holder: Holder | None = None
 
     @property

@@ -40,7 +40,7 @@ class Tile(NamedTuple):
     left: Index
 
     @staticmethod
-    def of(f: Function, s: Schedule, index: Index) -> "Tile":
+    def of(f: Function, s: Schedule, index: Index) -> Tile:
         """This block's part of a cluster's."""
         rows, columns, _, cluster = s.tiling
         down, across = ceil_div(s.m, rows * cluster), ceil_div(s.n, columns)
