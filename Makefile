@@ -19,7 +19,7 @@ test-free-threaded:
 	$(VENV)/free-threaded/bin/pip install --quiet --editable . hypothesis pytest
 	RACE_SECONDS=30 $(VENV)/free-threaded/bin/pytest tests/test_free_threading.py tests/test_shortcuts.py tests/test_jit_*.py
 
-# Needs qemu-user, and is slow: LLVM itself is emulated.
+# Needs qemu-user and micromamba, and is slow: LLVM itself is emulated.
 EMULATED_TESTS := $(patsubst %,tests/test_%.py,kernels faults attention maths narrow ops) \
 	-k "not (mkl or cblas or real_libraries or _instruction or to_the_31 or x86-64 or random or plain_loop or memory)"
 test-emulated: $(VENV)/has-test
