@@ -39,7 +39,7 @@ def time_product(graph: Graph, target: TargetLike, reference: Callable[..., Arra
         out = np.empty(expected.shape, expected.dtype)
     except MemoryError as error:
         raise OutOfMemoryError(f"the arrays do not fit in memory: {error}") from None
-    product = next(node for node in graph.nodes if node.op == "batch_matmul")
+    product = next(node for node in graph.nodes if node.op.is_product)
     depth = product.operands[0].shape[-1]
     flops = 2 * math.prod(resolve((*product.shape, depth), {})) * parts(product.dtype) ** 2
 

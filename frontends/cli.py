@@ -18,8 +18,8 @@ from threadpoolctl import threadpool_limits
 from ..core.dtypes import Array
 from ..core.errors import ArgumentError, Error, ShapeError
 from ..core.target import Target
-from ..graph import products
 from ..graph.ir import Graph
+from ..graph.ops import products
 from ..lowering import saving
 from ..lowering.explaining import explain_sizes
 from ..lowering.module import DEFAULT_BUDGET, compile

@@ -13,8 +13,8 @@ from ..core.errors import ArgumentError, DTypeError, ShapeError
 from ..core.packing import PackedWeights
 from ..core.sizes import show
 from ..core.target import Target, TargetLike
-from ..graph import pointwise
 from ..graph.ir import Graph
+from ..graph.ops import pointwise
 from ..graph.value import Parameter, Value
 from ..lowering.explaining import explain_sizes
 from ..lowering.planner import Planner

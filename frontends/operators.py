@@ -11,10 +11,11 @@ from ..core import arrays
 from ..core.dtypes import as_dtype, promoted
 from ..core.errors import ArgumentError, Error
 from ..core.target import TargetLike
-from ..graph import attention as attending
-from ..graph import einsum as contracting
-from ..graph import groups, indexing, integers, layout, lines, pointwise, products, reference
+from ..graph import reference
 from ..graph.ir import Graph
+from ..graph.ops import attention as attending
+from ..graph.ops import einsum as contracting
+from ..graph.ops import groups, indexing, integers, layout, pointwise, products, reductions
 from ..graph.value import Value
 from .dispatch import DEFAULT_TARGET as LLVM
 from .dispatch import call, graph_of, needed, parsed, scalar, weak
@@ -155,12 +156,12 @@ def attention(
 
 @operator
 def softmax(x: Any, axis: int = -1, *, out: Any = None, target: TargetLike = LLVM) -> Any:
-    return call(lines.softmax, (x,), (axis,), out, target)
+    return call(reductions.softmax, (x,), (axis,), out, target)
 
 
 @operator
 def log_softmax(x: Any, axis: int = -1, *, out: Any = None, target: TargetLike = LLVM) -> Any:
-    return call(lines.log_softmax, (x,), (axis,), out, target)
+    return call(reductions.log_softmax, (x,), (axis,), out, target)
 
 
 @operator
@@ -174,7 +175,7 @@ def layer_norm(
     target: TargetLike = LLVM,
 ) -> Any:
     """(x - mean) / sqrt(variance + eps) * weight + bias, over the last axis."""
-    return call(lines.layer_norm, (x, weight, bias), (scalar(eps, least=0),), out, target)
+    return call(reductions.layer_norm, (x, weight, bias), (scalar(eps, least=0),), out, target)
 
 
 @operator
@@ -182,12 +183,12 @@ def rms_norm(
     x: Any, weight: Any = None, eps: float | None = None, *, out: Any = None, target: TargetLike = LLVM
 ) -> Any:
     """x / sqrt(mean(x * x) + eps) * weight, over the last axis. eps defaults to the dtype's epsilon."""
-    return call(lines.rms_norm, (x, weight), (scalar(eps, least=0),), out, target)
+    return call(reductions.rms_norm, (x, weight), (scalar(eps, least=0),), out, target)
 
 
 @operator
 def cumsum(x: Any, axis: int | None = None, *, out: Any = None, target: TargetLike = LLVM) -> Any:
-    return call(lines.cumsum, (x,), (axis,), out, target)
+    return call(reductions.cumsum, (x,), (axis,), out, target)
 
 
 @operator
@@ -249,7 +250,7 @@ def reduction(kind: str) -> Reduction:
     def function(
         x: Any, axis: Any = None, *, keepdims: bool = False, out: Any = None, target: TargetLike = LLVM
     ) -> Any:
-        return call(lines.reduce, (x,), (kind, axis, keepdims), out, target)
+        return call(reductions.reduce, (x,), (kind, axis, keepdims), out, target)
 
     return operator(_named(function, kind, f"As `np.{kind}`."))
 
@@ -277,7 +278,7 @@ def viewing(op: Callable[..., Value]) -> Callable[..., Any]:
             return op(x, *arguments, **named)
         array = arrays.view(x, "x")
         node = op(Graph().input("x", array.shape), *arguments, **named)
-        return array if node.op == "input" else reference.rearrange(node, array, {})
+        return reference.compute(node, [array], {}) if node.operands else array
 
     return _named(function, op.__name__, f"As `np.{op.__name__}`.")
 

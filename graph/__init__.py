@@ -1,3 +1,3 @@
-"""The IR that users build: values, ops and their type rules. Each op's function checks its operands."""
+"""The IR that users build: values, graphs, and the definition of each op."""
 
-from . import value as value  # first, as it and the ops import each other
+from . import ops as ops  # importing them registers them

@@ -15,7 +15,9 @@ from ..core.errors import ArgumentError, ShapeError, unknown
 from ..core.packing import PackedWeights
 from ..core.sizes import Shape, as_shape, show
 from ..core.symbols import Size, Symbol, evaluate, greatest, quotient, surely_at_least
-from .value import VIEWS, Parameter, Value
+from .op import Op
+from .ops.sources import CONSTANT, INPUT, RANGE, SIZES
+from .value import Parameter, Value, source_of
 
 if TYPE_CHECKING:
     import networkx
@@ -80,14 +82,14 @@ class Graph:
         ):
             raise ShapeError(f"{what}: an input's size is a number or a name, got {formula}")
         self.size_names.update((str(size), None) for size in checked if isinstance(size, str))
-        self.inputs[name] = self.add("input", (), checked, as_dtype(dtype, what))
+        self.inputs[name] = self.add(INPUT, shape=checked, dtype=as_dtype(dtype, what))
         return self.inputs[name]
 
     def constant(self, array: Any) -> Value:
         """Adds a copy of an array, so that later changes to it do not reach the graph."""
         if isinstance(array, PackedWeights):  # they never change
             return self.add(
-                "constant", (), array.shape, array.value_dtype, load=array.__array__, packed=array
+                CONSTANT, shape=array.shape, dtype=array.value_dtype, load=array.__array__, packed=array
             )
         given = arrays.view(array, "a constant")
         data = arrays.copy(given, as_dtype(given.dtype, "a constant"))
@@ -97,14 +99,14 @@ class Graph:
     def deferred(self, load: Callable[[], Array], shape: tuple[int, ...], dtype: DType) -> Value:
         """Adds a constant that is read, as a C-ordered array, each time that it is needed."""
         _Collector.count(math.prod(shape) * dtype.itemsize)
-        return self.add("constant", (), shape, dtype, load=load)
+        return self.add(CONSTANT, shape=shape, dtype=dtype, load=load)
 
     def range(self, start: Size, stop: Size, step: int) -> Value:
         """Adds Python's `range` as a vector of int64."""
         start, stop = (size if isinstance(size, Symbol) else int(size) for size in (start, stop))
         step = int(step)
         length = greatest(-quotient(start - stop, step), 0) if step != 1 else greatest(stop - start, 0)
-        return self.add("range", (), as_shape([length], "range"), np.dtype(np.int64), start=start, step=step)
+        return self.add(RANGE, shape=as_shape([length], "range"), start=start, step=step)
 
     def shape(self, shape: Any, what: str) -> Shape:
         """A user's shape, whose names must be those of the inputs' sizes."""
@@ -127,7 +129,7 @@ class Graph:
     def lift(self, operand: Any) -> Value:
         """A value of this graph as it is, a named size as a scalar, and an array as a constant."""
         if isinstance(operand, Symbol):
-            return self.add("sizes", (), (), np.dtype(np.int64), values=(operand,))
+            return self.add(SIZES, shape=(), values=(operand,))
         if isinstance(operand, Parameter):
             return operand.as_value(np.asarray(operand.like).dtype)
         if not isinstance(operand, Value):
@@ -136,12 +138,21 @@ class Graph:
             raise ArgumentError(f"{operand!r} belongs to another graph")
         return operand
 
-    def add(
-        self, op: str, operands: tuple[Value, ...], shape: Shape, dtype: DType, **attributes: Any
-    ) -> Value:
+    def add(self, op: Op, *operands: Value, what: str = "", **settings: Any) -> Value:
+        """Adds a node, whose type the op's rule gives. `what` starts the message if that refuses it."""
+        shape, dtype = op.infer(what or op.name, *operands, **settings)
+        for name in op.declared:
+            del settings[name]
+        return self._append(Value(self, op, operands, settings, shape, dtype))
+
+    def add_copy(self, node: Value, operands: tuple[Value, ...]) -> Value:
+        """Of another graph's node. The operands have the types of its own, so it needs no check."""
+        return self._append(Value(self, node.op, operands, dict(node.attributes), node.shape, node.dtype))
+
+    def _append(self, node: Value) -> Value:
         check_node_count(len(self.nodes) + 1)
-        self.nodes.append(Value(self, op, operands, attributes, shape, dtype))
-        return self.nodes[-1]
+        self.nodes.append(node)
+        return node
 
     def require(self, left: Size, relation: str, right: Size, what: str) -> None:
         if left == right or (relation == ">=" and surely_at_least(left, right)):
@@ -166,9 +177,7 @@ class Graph:
         """A name for each node: its input's or output's, else its label, else its op and a number."""
         names = {value: name for name, value in self.inputs.items()}
         for name, value in self.outputs.items():
-            source = value
-            while source.op in VIEWS:
-                source = source.operands[0]
+            source = source_of(value)
             names.setdefault(source if source.operands and source not in names else value, name)
         names = self.labels | names
         taken = {*self.inputs, *self.outputs, *self.labels.values()}
@@ -209,7 +218,7 @@ class Graph:
         network, names = networkx.MultiDiGraph(), self.names()
         numbers = {node: number for number, node in enumerate(self.nodes)}
         for node, number in numbers.items():
-            network.add_node(number, name=names[node], op=node.op, shape=node.shape, dtype=node.dtype)
+            network.add_node(number, name=names[node], op=node.op.name, shape=node.shape, dtype=node.dtype)
             network.add_edges_from(
                 (numbers[operand], number, key) for key, operand in enumerate(node.operands)
             )

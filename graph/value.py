@@ -1,5 +1,6 @@
 """A node of a graph, with NumPy's operators and methods."""
 
+import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NoReturn, cast
@@ -9,28 +10,39 @@ from numpy.typing import DTypeLike
 from ..core.dtypes import DType
 from ..core.errors import ArgumentError
 from ..core.sizes import Shape, show
-from ..core.symbols import Size
+from ..core.symbols import Symbol
+from .op import Op
 
 if TYPE_CHECKING:
     from .ir import Graph
 
-# Ops that only change how memory is addressed.
-VIEWS = ("view", "reshape", "slice", "broadcast", "diagonal", "ordered")
-SIZE_ATTRIBUTES = ("start", "starts", "values")  # those that may hold named sizes
+# The ops' own files fill these in, by NumPy's names. Values' operators and methods call them too.
+UFUNCS: dict[str, Callable[..., Value]] = {}
+FUNCTIONS: dict[str, Callable[..., Value]] = {}
+
+
+def numpy_function[Builder: Callable[..., Value]](name: str) -> Callable[[Builder], Builder]:
+    """Has the function stand in for NumPy's when that is given a value."""
+
+    def register(builder: Builder) -> Builder:
+        FUNCTIONS[name] = builder
+        return builder
+
+    return register
 
 
 def _binary(op: str, reflected: bool = False) -> Callable[[Value, Any], Value]:
     def method(self: Value, other: Any) -> Value:
         if other is None or type(other) is str:
             return cast(Value, NotImplemented)
-        return pointwise.apply(op, *((other, self) if reflected else (self, other)))
+        return UFUNCS[op](*((other, self) if reflected else (self, other)))
 
     return method
 
 
 def _reduction(kind: str) -> Callable[..., Value]:
     def method(self: Value, axis: Any = None, *, keepdims: bool = False) -> Value:
-        return lines.reduce(self, kind, axis, keepdims)
+        return FUNCTIONS[kind](self, axis, keepdims=keepdims)
 
     return method
 
@@ -40,7 +52,7 @@ class Value:
     """A node of a graph, and the tensor that it gives. `==` adds a node, so compare values with `is`."""
 
     graph: Graph
-    op: str
+    op: Op
     operands: tuple[Value, ...]
     attributes: Mapping[str, Any]
     shape: Shape
@@ -51,38 +63,47 @@ class Value:
         return len(self.shape)
 
     @property
+    def settings(self) -> dict[str, Any]:
+        """What `Graph.add` takes to make such a node again."""
+        return {**self.attributes, **{name: getattr(self, name) for name in self.op.declared}}
+
+    def settings_at(self, sizes: Mapping[str, int]) -> dict[str, Any]:
+        """With numbers in the place of named sizes."""
+        return {name: _resolved(setting, sizes) for name, setting in self.settings.items()}
+
+    @property
     def T(self) -> Value:
         """All axes reversed."""
-        return layout.transpose(self)
+        return FUNCTIONS["transpose"](self)
 
     @property
     def mT(self) -> Value:
         """The last two axes swapped."""
-        return layout.matrix_transpose(self)
+        return FUNCTIONS["matrix_transpose"](self)
 
     def transpose(self, *axes: Any) -> Value:
-        return layout.transpose(self, _gathered(axes) if axes else None)
+        return FUNCTIONS["transpose"](self, _gathered(axes) if axes else None)
 
     def swapaxes(self, first: int, second: int) -> Value:
-        return layout.swap_axes(self, first, second)
+        return FUNCTIONS["swapaxes"](self, first, second)
 
     def reshape(self, *shape: Any) -> Value:
-        return layout.reshape(self, _gathered(shape))
+        return FUNCTIONS["reshape"](self, _gathered(shape))
 
     def astype(self, dtype: DTypeLike) -> Value:
-        return pointwise.cast(self, dtype)
+        return FUNCTIONS["astype"](self, dtype)
 
     def conj(self) -> Value:
-        return pointwise.apply("conjugate", self)
+        return UFUNCS["conjugate"](self)
 
     def __getitem__(self, key: Any) -> Value:
-        return indexing.subscript(self, key)
+        return FUNCTIONS["__getitem__"](self, key)
 
     def __matmul__(self, other: Any) -> Value:
-        return products.matmul(self, self.graph.lift(other))
+        return UFUNCS["matmul"](self, other)
 
     def __rmatmul__(self, other: Any) -> Value:
-        return products.matmul(self.graph.lift(other), self)
+        return UFUNCS["matmul"](other, self)
 
     sum, mean, prod, max, min = map(_reduction, ("sum", "mean", "prod", "max", "min"))
     __add__, __radd__ = _binary("add"), _binary("add", True)
@@ -100,26 +121,31 @@ class Value:
     __hash__ = object.__hash__
 
     def __neg__(self) -> Value:
-        return pointwise.apply("negative", self)
+        return UFUNCS["negative"](self)
 
     def __abs__(self) -> Value:
-        return pointwise.apply("absolute", self)
+        return UFUNCS["absolute"](self)
 
     def __invert__(self) -> Value:
-        return pointwise.apply("invert", self)
+        return UFUNCS["invert"](self)
 
     def __array_ufunc__(self, ufunc: Any, method: str, *operands: Any, **options: Any) -> Value:
         """So `array @ value` and `np.exp(value)` add nodes too."""
         name = ufunc.__name__
-        if method != "__call__" or options or (name != "matmul" and name not in pointwise.SIGNATURES):
+        if method != "__call__" or options or name not in UFUNCS:
             raise ArgumentError(f"this use of np.{name} is not supported on graph values")
-        if name == "matmul":
-            return products.matmul(*(self.graph.lift(operand) for operand in operands))
-        return pointwise.apply(name, *operands)
+        return UFUNCS[name](*operands)
 
     def __array_function__(self, function: Any, _: object, arguments: Any, options: Any) -> Value:
         """So `np.sum(value)` and `np.where(...)` do as well."""
-        return numpy_functions.apply(self.graph, function.__name__, arguments, options)
+        name = function.__name__
+        if name not in FUNCTIONS:
+            raise ArgumentError(f"np.{name} is not supported on graph values")
+        try:
+            inspect.signature(FUNCTIONS[name]).bind(*arguments, **options)
+        except TypeError as error:
+            raise ArgumentError(f"this use of np.{name} is not supported on graph values: {error}") from None
+        return FUNCTIONS[name](*arguments, **options)
 
     def __array__(self, *_: object, **__: object) -> NoReturn:
         raise ArgumentError(
@@ -140,15 +166,30 @@ class Parameter:
     as_value: Callable[[DType], Value]
 
 
-def sizes_of(node: Value) -> list[Size]:
-    """Those of its shape and its attributes."""
-    held = (node.attributes.get(name, ()) for name in SIZE_ATTRIBUTES)
-    return [*node.shape, *(size for x in held for size in (x if isinstance(x, tuple | list) else (x,)))]
+def named_sizes(node: Value) -> list[Symbol]:
+    """Those in its shape and its attributes."""
+    held = (node.shape, *node.attributes.values())
+    return [size for x in held for size in (x if type(x) is tuple else (x,)) if type(size) is Symbol]
+
+
+def _resolved(setting: Any, sizes: Mapping[str, int]) -> Any:
+    if type(setting) is tuple:
+        return tuple([_resolved(item, sizes) for item in setting])
+    return setting.value(sizes) if type(setting) is Symbol else setting
+
+
+def graph_of(*operands: Any) -> Graph:
+    """At least one is a value."""
+    return next(operand.graph for operand in operands if isinstance(operand, Value))
+
+
+def source_of(value: Value) -> Value:
+    """What it is a view of, or else itself."""
+    while value.op.is_view:
+        (value,) = value.operands
+    return value
 
 
 def _gathered(items: tuple[Any, ...]) -> Any:
     """NumPy's methods take `(2, 3)` and `2, 3` alike."""
     return items[0] if len(items) == 1 and isinstance(items[0], tuple | list) else items
-
-
-from . import indexing, layout, lines, numpy_functions, pointwise, products  # noqa: E402  (they build on Value)

@@ -47,9 +47,9 @@ def chained(jobs: Sequence[Job], choose: Callable[[Job, str, Any], Contest]) -> 
 
 
 def _suits(job: Job) -> bool:
-    if job.op not in ("batch_matmul", "pointwise") or job.empty or job.contest.winner.provider != "llvm":
+    if job.op not in ("batch_matmul", "pointwise") or job.empty or not job.contest.winner.generated:
         return False
-    if job.contest.winner.name.endswith(".lanes"):
+    if job.contest.winner.vectorises_batch:
         return False
     sides = [side for tensor in job.tensors for side in tensor.dimensions[-2:]]
     stacked = job.tensors[-1].rank > 2 and not all(side.trivial for side in job.tensors[-1].dimensions[:-2])
@@ -89,8 +89,7 @@ def _alone(job: Job, choose: Callable[[Job, str, Any], Contest]) -> Job | None:
     if isinstance(problem, Product):
         extras = tuple(extra._replace(fixed=True) for extra in problem.extras)
         contest = choose(job, job.op, replace(problem, axes=one, extras=extras, weights="no"))
-        by_dots = [each.winner.name.endswith(".rows") for each in (contest, job.contest)]
-        if by_dots[0] != by_dots[1] or not small.rounds_alike(problem):
+        if contest.winner.sums_along_k != job.contest.winner.sums_along_k or not small.rounds_alike(problem):
             return None
     else:
         contest = choose(
@@ -98,10 +97,7 @@ def _alone(job: Job, choose: Callable[[Job, str, Any], Contest]) -> Job | None:
         )
     launch = contest.launch(1)
     fits = (
-        launch
-        and launch.arguments == batch_arguments(one)
-        and launch.tasks == 1
-        and contest.winner.provider == "llvm"
+        launch and launch.arguments == batch_arguments(one) and launch.tasks == 1 and contest.winner.generated
     )
     return replace(job, contest=contest) if fits else None
 

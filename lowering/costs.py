@@ -3,7 +3,9 @@
 import math
 
 from ..core.dtypes import parts
-from ..graph import blas, products
+from ..graph.op import REGISTRY
+from ..graph.ops.routines import PRODUCTS, TRSM
+from ..schedules.problem import Attention
 from .jobs import Job
 
 
@@ -15,17 +17,16 @@ def flops(job: Job) -> int:
     if job.empty or job.result is None:
         return 0
     elements, each = math.prod(job.result.shape), 2 * parts(job.result.dtype) ** 2
-    if job.op in products.OPS:
+    op = REGISTRY.get(job.op)
+    if op and op.is_product:
         return each * elements * job.tensors[0].shape[-1]
-    if job.op == "attention":
+    if isinstance(problem, Attention):
         seen = min(problem.queries, problem.keys)
         pairs = problem.queries * problem.keys - problem.causal * (
             seen * problem.keys - seen * (seen + 1) // 2
         )
         return int(each * math.prod(job.result.shape[:-2]) * pairs * (problem.depth + problem.value_depth))
-    if job.op in (*blas.PRODUCTS, "trsm_batch"):
+    if op in (*PRODUCTS, TRSM):
         rows, _, depth = problem.sizes
-        return int(
-            each * elements * (rows if job.op == "trsm_batch" else depth) // (2 if problem.triangle else 1)
-        )
+        return int(each * elements * (rows if op is TRSM else depth) // (2 if problem.triangle else 1))
     return 0

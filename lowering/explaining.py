@@ -7,7 +7,7 @@ from dataclasses import replace
 from ..core.errors import ArgumentError, unknown
 from ..core.sizes import as_size
 from ..core.target import Target
-from ..graph import blas
+from ..graph.ops import routines
 from ..strategy.explanation import Decision, Explanation
 from ..strategy.measurements import nearest
 from ..strategy.row import provider_of
@@ -64,7 +64,7 @@ def explanation(target: Target, plan: Plan, notes: list[str]) -> Explanation:
         for job in () if whole.op in ("bounds", "roster") else whole.members or (whole,):
             written = [job.result.storage] if job.result else []
             storages = [x.storage for x in job.tensors]
-            in_place = [x for x in written if storages.count(x) > 1 or job.op in blas.OPS]
+            in_place = [x for x in written if storages.count(x) > 1 or job.op in routines.OPS]
             read = [x for x in dict.fromkeys(storages) if x not in written] + in_place
             decisions.append(
                 Decision(

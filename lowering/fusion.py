@@ -9,11 +9,9 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ..codegen.formulas import Formula, Step
-from ..graph import lines, pointwise, products
 from ..graph.value import Value
 
 MOST_STEPS, MOST_INPUTS = 48, 16
-_TAKE_EPILOGUES = (*products.OPS, "softmax", "layer_norm", "rms_norm")
 
 
 class Expression(NamedTuple):
@@ -27,7 +25,9 @@ class Expression(NamedTuple):
         operands = (operand for node in nodes for operand in node.operands if operand not in members)
         inputs = tuple(dict.fromkeys([*first, *operands]))
         number = {value: index for index, value in enumerate((*inputs, *nodes))}
-        steps = tuple(Step(node.op, tuple(number[x] for x in node.operands), node.dtype) for node in nodes)
+        steps = tuple(
+            Step(node.op.name, tuple(number[x] for x in node.operands), node.dtype) for node in nodes
+        )
         return Expression(Formula(tuple(value.dtype for value in inputs), steps), inputs)
 
 
@@ -59,7 +59,7 @@ def regions(users: Mapping[Value, Sequence[Value | None]]) -> list[Region]:
         anchors = [
             value
             for value in group.inputs
-            if value.op in _TAKE_EPILOGUES
+            if value.op.takes_epilogue
             and value.shape == root.shape
             and all(user is not None and groups.get(user) is group for user in users[value])
         ]
@@ -72,14 +72,14 @@ def regions(users: Mapping[Value, Sequence[Value | None]]) -> list[Region]:
         if node in groups:
             continue
         before: list[Value] = []
-        if node.op in lines.OPS:
+        if node.op.takes_prologue:
             source = groups.get(node.operands[0])
             if source and source not in taken and len(users[node.operands[0]]) == 1:
                 before = source.nodes[::-1]
                 taken.add(source)
         after = epilogues[node].nodes[::-1] if node in epilogues else []
         first, last = None, Expression.of(after, node) if after else None
-        if node.op in lines.OPS:  # a norm finds its epsilon, if that is an operand, among the later inputs
+        if node.op.takes_prologue:  # a norm finds its epsilon, if that is an operand, among the later inputs
             first = Expression.of(before) if before else Expression.of([], node.operands[0])
             last = Expression.of(after, node, *node.operands[1:])
         found.append(Region(node, first, last, [*before, node, *after]))
@@ -93,7 +93,7 @@ def _pointwise_groups(users: Mapping[Value, Sequence[Value | None]]) -> dict[Val
     """A node joins the group that all its users are in, unless it is smaller and so would be recomputed."""
     groups: dict[Value, _Group] = {}
     for node in reversed(list(users)):
-        if node.op not in pointwise.OPS:
+        if not node.op.is_pointwise:
             continue
         group, *others = {None if user is None else groups.get(user) for user in users[node]}
         full = group and (

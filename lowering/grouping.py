@@ -93,7 +93,7 @@ def _steps(jobs: Sequence[Job], choose: Choose) -> Iterator[Job]:
     group = Group(tuple(dict.fromkeys(member.kind for member in members)), count, cycles)
     roster = in_arena(INT64, (Dimension(count, 0), Dimension(group.words, 0)))
     tensors = (roster, *(tensor for job in jobs for tensor in job.tensors))
-    listing = Listing(group, members, first.contest.winner.provider == "llvm", segments)
+    listing = Listing(group, members, first.contest.winner.generated, segments)
     yield replace(
         first, op="roster", tensors=tensors, result=roster, contest=choose(first, "roster", listing, None)
     )

@@ -57,7 +57,7 @@ def _saving(job: Job) -> float:
     if not isinstance(work, Product):
         return 0
     # With only m unknown, tiles are as good as exact ones unless the matrices are tiny.
-    settled = work.exact or winner.name.endswith(".packed") or (work.layout_fixed and work.arranged().m > 32)
+    settled = work.exact or winner.packs_weights or (work.layout_fixed and work.arranged().m > 32)
     if settled or not (winner.generated or job.contest.has_faster):
         return 0
     cpu = job.contest.target.cpu

@@ -85,7 +85,7 @@ class Runner:
         self._group = Group(kinds, 1, 0)
         plan = _plan(op, self._group, target)
         libraries.warn_of_unused(target, plan, whole_graph=False)
-        generated = plan.jobs[0].contest.winner.provider == "llvm"
+        generated = plan.jobs[0].contest.winner.generated
         pairs = ((main if generated else None, epilogue) for main, epilogue in map(body.code_for, kinds))
         self._code = [[each and linker.load(each) for each in pair] for pair in pairs]
         code = self._code

@@ -6,7 +6,11 @@ from typing import NamedTuple
 import numpy as np
 
 from ..graph.ir import Graph
-from ..graph.value import VIEWS, Value
+from ..graph.ops import pointwise
+from ..graph.ops.attention import ATTENTION
+from ..graph.ops.products import BATCH_MATMUL
+from ..graph.ops.sources import CONSTANT
+from ..graph.value import Value
 from .simplify import Simplifying, rebuilt
 
 
@@ -41,18 +45,18 @@ def merge_products(graph: Simplifying) -> Simplifying:
 
 def _projections(users: Mapping[Value, Sequence[Value | None]]) -> Iterator[Projection]:
     for node in users:
-        if node.op != "batch_matmul" or any(node.attributes.values()):
+        if node.op is not BATCH_MATMUL or any(node.attributes.values()):
             continue
         found, weights = Projection(node, None, node), node.operands[1]
-        if len(users[node]) == 1 and (add := users[node][0]) is not None and add.op == "add":
+        if len(users[node]) == 1 and (add := users[node][0]) is not None and add.op is pointwise.OPS["add"]:
             other = add.operands[add.operands[0] is node]
-            if other.op == "constant" and other.shape == node.shape[-1:]:
+            if other.op is CONSTANT and other.shape == node.shape[-1:]:
                 found = Projection(node, other, add)
         # Any other use could be fused into its product, which gains more than merging.
         only_viewed = all(
-            user is not None and user.op in (*VIEWS, "attention") for user in users[found.result]
+            user is not None and (user.op.is_view or user.op is ATTENTION) for user in users[found.result]
         )
-        plain = weights.op == "constant" and "packed" not in weights.attributes
+        plain = weights.op is CONSTANT and "packed" not in weights.attributes
         if plain and weights.ndim == 2 and len(users[weights]) == 1 and only_viewed:
             yield found
 
@@ -61,8 +65,7 @@ def _merged(group: list[Projection], a: Value, name: str) -> Iterator[tuple[Valu
     """Each old result, and the slice of the merged product of `a` that replaces it."""
     graph, first = a.graph, group[0].product
     weights = _side_by_side(graph, [each.product.operands[1] for each in group])
-    shape = (*first.shape[:-1], weights.shape[-1])
-    whole = graph.add(first.op, (a, weights), shape, first.dtype, **first.attributes)
+    whole = graph.add(first.op, a, weights, **first.settings)
     graph.labels[whole] = f"{name} (merged with {len(group) - 1})"
     if biases := [each.bias for each in group if each.bias is not None]:
         whole = whole + _side_by_side(graph, biases)

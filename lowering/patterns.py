@@ -9,11 +9,18 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from ..core.dtypes import DType
-from ..graph import attention, layout, lines, pointwise
-from ..graph.pointwise import scalar
+from ..graph.op import Op
+from ..graph.ops import attention, layout, pointwise, reductions
+from ..graph.ops.layout import BROADCAST, RESHAPE
+from ..graph.ops.pointwise import scalar
+from ..graph.ops.products import BATCH_MATMUL
+from ..graph.ops.reductions import LAYER_NORM, REDUCE, RMS_NORM, SOFTMAX
 from ..graph.value import Value
 
 _MOST_FACTORS = 6
+ADD, SUBTRACT, MULTIPLY, DIVIDE = (pointwise.OPS[name] for name in ("add", "subtract", "multiply", "divide"))
+SQRT, ERF, TANH, SIGMOID = (pointwise.OPS[name] for name in ("sqrt", "erf", "tanh", "sigmoid"))
+WHERE, ISNAN = (pointwise.OPS[name] for name in ("where", "isnan"))
 
 
 def _close(number: float, expected: float, dtype: DType) -> bool:
@@ -21,8 +28,8 @@ def _close(number: float, expected: float, dtype: DType) -> bool:
     return abs(number - expected) <= 1.75 * float(np.finfo(dtype).eps) * abs(expected)
 
 
-def _either_way(node: Value, op: str) -> Iterator[tuple[Value, Value]]:
-    if node.op == op:
+def _either_way(node: Value, op: Op) -> Iterator[tuple[Value, Value]]:
+    if node.op is op:
         left, right = node.operands
         yield from ((left, right), (right, left))
 
@@ -36,8 +43,8 @@ def _scaled(node: Value) -> tuple[float, Value]:
     """A node as a number times another of the same shape."""
     factor = 1.0
     for _ in range(_MOST_FACTORS):
-        options = [(x, scalar(c)) for x, c in _either_way(node, "multiply")]
-        if node.op == "divide" and (divisor := scalar(node.operands[1])):
+        options = [(x, scalar(c)) for x, c in _either_way(node, MULTIPLY)]
+        if node.op is DIVIDE and (divisor := scalar(node.operands[1])):
             options.append((node.operands[0], 1 / divisor))
         usable = [
             (x, c)
@@ -55,9 +62,9 @@ def _factors(node: Value, whole: Value | None = None) -> tuple[float, list[Value
     number, found, pending = 1.0, list[Value](), [node]
     while pending and len(found) + len(pending) <= _MOST_FACTORS:
         item = pending.pop()
-        if item is not whole and item.op == "multiply":
+        if item is not whole and item.op is MULTIPLY:
             pending += item.operands
-        elif item is not whole and item.op == "divide" and scalar(item.operands[1]):
+        elif item is not whole and item.op is DIVIDE and scalar(item.operands[1]):
             number /= scalar(item.operands[1])
             pending.append(item.operands[0])
         elif scalar(item) is not None:
@@ -74,17 +81,17 @@ def _is_power(node: Value, x: Value, number: float, power: int) -> bool:
 
 def _gelu_argument(gate: Value) -> tuple[str, Value] | None:
     """For 1 + erf(x / sqrt 2) or its tanh form: which GELU that is, and x."""
-    for one, curve in _either_way(gate, "add"):
-        if scalar(one) != 1 or curve.op not in ("erf", "tanh"):
+    for one, curve in _either_way(gate, ADD):
+        if scalar(one) != 1 or curve.op not in (ERF, TANH):
             continue
         (inner,) = curve.operands
-        if curve.op == "erf":
+        if curve.op is ERF:
             for x in inner.operands:
                 if _is_power(inner, x, math.sqrt(0.5), 1):
                     return "gelu", x
         else:
             slope, cubic = _scaled(inner)
-            for x, rest in _either_way(cubic, "add"):
+            for x, rest in _either_way(cubic, ADD):
                 if _close(slope, math.sqrt(2 / math.pi), gate.dtype) and _is_power(rest, x, 0.044715, 3):
                     return "gelu_tanh", x
     return None
@@ -93,8 +100,8 @@ def _gelu_argument(gate: Value) -> tuple[str, Value] | None:
 def activation(node: Value) -> Value | None:
     if node.dtype.kind != "f":
         return None
-    for x, gate in _either_way(node, "multiply"):
-        if gate.op == "sigmoid" and gate.operands[0] is x:
+    for x, gate in _either_way(node, MULTIPLY):
+        if gate.op is SIGMOID and gate.operands[0] is x:
             return pointwise.apply("silu", x)
     for gate in _factors(node)[1]:
         if match := _gelu_argument(gate):
@@ -110,46 +117,46 @@ def activation(node: Value) -> Value | None:
 
 
 def _mean_of(node: Value) -> Value | None:
-    is_mean = node.op == "reduce" and node.attributes == {"kind": "mean", "axis": node.ndim - 1}
+    is_mean = node.op is REDUCE and node.attributes == {"kind": "mean", "axis": node.ndim - 1}
     return node.operands[0] if is_mean else None
 
 
 def norm(node: Value) -> Value | None:
     """x over the root of its mean square and epsilon, where x may have had its mean taken off."""
-    options = [node.operands] if node.op == "divide" else []
-    for x, inverse in _either_way(node, "multiply"):
-        if inverse.op == "divide" and scalar(inverse.operands[0]) == 1:
+    options = [node.operands] if node.op is DIVIDE else []
+    for x, inverse in _either_way(node, MULTIPLY):
+        if inverse.op is DIVIDE and scalar(inverse.operands[0]) == 1:
             options.append((x, inverse.operands[1]))
     for x, root in options:
-        for mean, eps in _either_way(root.operands[0], "add") if root.op == "sqrt" else ():
+        for mean, eps in _either_way(root.operands[0], ADD) if root.op is SQRT else ():
             square, epsilon = _mean_of(mean), scalar(eps)
             if square is None or epsilon is None or not epsilon >= 0 or x.shape != node.shape:
                 continue
-            if square.op == "multiply" and all(operand is x for operand in square.operands):
-                centred = x.op == "subtract" and _mean_of(x.operands[1]) is x.operands[0]
-                op, source = ("layer_norm", x.operands[0]) if centred else ("rms_norm", x)
-                return lines.normalize(op, source, None, None, epsilon)
+            if square.op is MULTIPLY and all(operand is x for operand in square.operands):
+                centred = x.op is SUBTRACT and _mean_of(x.operands[1]) is x.operands[0]
+                op, source = (LAYER_NORM, x.operands[0]) if centred else (RMS_NORM, x)
+                return reductions.normalize(op, source, None, None, epsilon)
     return None
 
 
 def blanked_softmax(node: Value) -> Value | None:
     """where(isnan(p), 0, p). A softmax's line is all NaN or has none."""
     test, zero, weights = node.operands
-    if weights.op == "softmax" and test.op == "isnan" and test.operands[0] is weights and scalar(zero) == 0:
+    if weights.op is SOFTMAX and test.op is ISNAN and test.operands[0] is weights and scalar(zero) == 0:
         fits = weights.shape == node.shape
-        return lines.softmax(weights.operands[0], weights.attributes["axis"], "any") if fits else None
+        return reductions.softmax(weights.operands[0], weights.attributes["axis"], "any") if fits else None
     return None
 
 
 def fused_attention(node: Value) -> Value | None:
     weights, v = _matrices(node)
-    if weights.op != "softmax" or weights.attributes["axis"] != weights.ndim - 1:
+    if weights.op is not SOFTMAX or weights.attributes["axis"] != weights.ndim - 1:
         return None
     (scores,) = weights.operands
-    for rest, biases in [*((rest, [bias]) for rest, bias in _either_way(scores, "add")), (scores, [])]:
+    for rest, biases in [*((rest, [bias]) for rest, bias in _either_way(scores, ADD)), (scores, [])]:
         rest, kept, hidden = _hidden(rest)
         scale, product = _scaled(rest)
-        if product.op != "batch_matmul" or product.shape != scores.shape:
+        if product.op is not BATCH_MATMUL or product.shape != scores.shape:
             continue
         (q_scale, q), (k_scale, k) = map(_scaled, _matrices(product))
         depths_known = isinstance(q.shape[-1], int) and isinstance(v.shape[-1], int) and q.shape[-1]
@@ -176,7 +183,7 @@ def _matrices(product: Value) -> list[Value]:
 
 def _hidden(scores: Value) -> tuple[Value, list[Value], float]:
     """Under a `where` with a number on one side: the scores, the mask of those kept, and the number."""
-    if scores.op == "where":
+    if scores.op is WHERE:
         mask, then, otherwise = scores.operands
         if scalar(otherwise) is not None:
             return then, [mask], scalar(otherwise)
@@ -189,8 +196,8 @@ def _ungrouped(q: Value, k: Value, v: Value) -> list[Value]:
     """Keys and values as they were before each head was repeated for its group of queries."""
     sources = []
     for x in (k, v):
-        repeated = x.operands[0] if x.op == "reshape" else x
-        if repeated.op != "broadcast" or repeated.ndim != x.ndim + 1 or x.ndim < 3:
+        repeated = x.operands[0] if x.op is RESHAPE else x
+        if repeated.op is not BROADCAST or repeated.ndim != x.ndim + 1 or x.ndim < 3:
             return [k, v]
         (source,) = repeated.operands
         heads, copies = repeated.shape[-4:-2]
@@ -205,8 +212,8 @@ def _ungrouped(q: Value, k: Value, v: Value) -> list[Value]:
     return sources if shares and q.ndim > 2 and q.shape[-3] == k.shape[-3] == v.shape[-3] else [k, v]
 
 
-RULES: dict[str, tuple[Callable[[Value], Value | None], ...]] = {
-    "multiply": (activation, norm),
-    "divide": (activation, norm),
-    "where": (blanked_softmax,),
+RULES: dict[Op, tuple[Callable[[Value], Value | None], ...]] = {
+    MULTIPLY: (activation, norm),
+    DIVIDE: (activation, norm),
+    WHERE: (blanked_softmax,),
 }

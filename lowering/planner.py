@@ -9,14 +9,16 @@ from typing import Any
 from ..core.errors import ArgumentError, SelectionError, ShapeError, unknown
 from ..core.sizes import MAX_ELEMENTS, resolve, show
 from ..core.target import Target
-from ..graph import products, reference
 from ..graph.ir import Graph
-from ..graph.value import VIEWS, Value
+from ..graph.op import REGISTRY, Op
+from ..graph.ops.layout import ORDERED, RESHAPE, VIEW
+from ..graph.ops.sources import CONSTANT
+from ..graph.value import Value
 from ..strategy import selection, table
 from ..strategy.measurements import Record, Tuned, nearest
 from ..strategy.row import InPython, Row
 from ..strategy.selection import Contest
-from . import fusion
+from . import fusion, rules
 from .chains import chained
 from .constants import Constant, Pool
 from .fusion import Region
@@ -24,7 +26,7 @@ from .grouping import grouped, grouped_on_gpu
 from .jobs import Job, JobList
 from .merging import merge_products
 from .simplify import simplify
-from .tensors import Dimension, Storage, Tensor, holding, in_arena
+from .tensors import Dimension, Storage, Tensor, in_arena
 
 _OP_ALIASES = {"matmul": "batch_matmul", "dense": "batch_matmul"}
 
@@ -82,17 +84,24 @@ class Planner:
         forced_ops = {str(name).partition(".")[0] for name in force.values()}
         self.has_own_rows = any(isinstance(row.runs, InPython) for row in self.rows["batch_matmul"])
         # Unless our own kernels have every product to themselves, none may vanish into another node.
-        self.shares_products = bool(
-            target.libs or self.has_own_rows or forced_ops & products.OPS or target.cpu.is_gpu
+        forces_a_product = (
+            any(op.is_product and op.name in forced_ops for op in REGISTRY.values()) if force else False
         )
-        spell_out = "attention" not in self.rows or (bool(target.libs) and "attention" not in forced_ops)
-        simplified = simplify(graph, self.shares_products, spell_out)
+        self.shares_products = bool(target.libs or self.has_own_rows or forces_a_product or target.cpu.is_gpu)
+
+        def decomposes(op: Op) -> bool:
+            """It must if it has no row. Otherwise it may, so that a library can serve its parts."""
+            for_a_library = bool(target.libs) and op.is_for_libraries and op.name not in forced_ops
+            return op.name not in self.rows or for_a_library
+
+        simplified = simplify(graph, self.shares_products, decomposes)
         graph = simplified if self.shares_products else merge_products(simplified)
 
         self.inputs, self.outputs, self.size_names = graph.inputs, graph.outputs, list(graph.size_names)
         self.conditions, self.names, self.users = graph.conditions, graph.names(), graph.users()
         self.updated = None if updates is None else self.inputs.pop(updates)
         self.regions = fusion.regions(self.users)
+        self.region_names = [*map(self.name_of, self.regions)]
         weights = _only_multiplied(self.users)
         self.constants = {
             node: Storage(
@@ -101,7 +110,7 @@ class Planner:
                 )
             )
             for node in self.users
-            if node.op == "constant"
+            if node.op is CONSTANT
         }
         simplified.forget_constants()
         graph.forget_constants()
@@ -125,13 +134,14 @@ class Planner:
             self.constants[node] = Storage(constant=storage.constant.shared_through(pool))
 
     def name_of(self, region: Region) -> str:
-        named = region.anchor is None or any(user is None for user in self.users[region.root])
-        return self.names[region.root if named or region.anchor is None else region.anchor]
+        """An output's name goes to the region that gives it."""
+        gives_output = any(user is None for user in self.users[region.root])
+        return self.names[region.root if gives_output or region.anchor is None else region.anchor]
 
     def _read_force(self, force: Mapping[str, str]) -> dict[Hashable, Row]:
         """Keyed by op or by region. Any node of a region names it."""
         anchored = (
-            [(region, region.anchor.op) for region in self.regions if region.anchor is not None]
+            [(region, region.anchor.op.name) for region in self.regions if region.anchor is not None]
             if force
             else []
         )
@@ -156,19 +166,22 @@ class Planner:
 
 
 class Planning:
-    """The making of one plan."""
+    """The making of one plan. To lowering rules it is their `Placement`."""
 
     def __init__(self, planner: Planner, situation: Situation) -> None:
         self._planner, self._situation = planner, situation
-        self._tensors: dict[Value, Tensor] = {}
+        self.sizes = situation.sizes
+        self.tensors: dict[Value, Tensor] = {}
+        self.users: Mapping[Value, Sequence[Value | None]] = planner.users
+        self.constants: Mapping[Value, Storage] = planner.constants
         self._contests: dict[Hashable, Contest] = {}
         self._by_region: dict[Region, Contest] = {}
         self._tuned = nearest(planner.tunings, situation.sizes)
         self._layouts: dict[Hashable, tuple[Dimension, ...]] = {}
-        self._jobs = JobList(self._tensors, self._choose, planner.target.cpu)
+        self._jobs = JobList(self._choose, planner.target.cpu)
 
     def plan(self) -> Plan:
-        planner, tensors = self._planner, self._tensors
+        planner, tensors = self._planner, self.tensors
         values = (*planner.inputs.values(), *planner.outputs.values())
         arrays = [self._array(index, value) for index, value in enumerate(values)]
         tensors.update(zip(planner.inputs.values(), arrays, strict=False))
@@ -177,21 +190,10 @@ class Planning:
         if planner.updated is not None:
             tensors[planner.updated] = arrays[-1]
         for node in planner.users:
-            if node.op == "ordered":
-                self._place(node.operands[0], in_arena(node.dtype, self._dense(node)))
-        for region in planner.regions:
-            node = region.root
-            if node.op in VIEWS:
-                tensors[node] = self._view(node, tensors[node.operands[0]])
-            elif node.op == "constant":
-                tensors[node] = Tensor(planner.constants[node], node.dtype, self._dense(node))
-            elif node.op in ("sizes", "range"):
-                data = reference.compute(node, [], self._situation.sizes)
-                tensors[node] = holding(data, [dimension.size_fixed for dimension in self._dense(node)])
-            elif node.op != "input":
-                if node not in tensors:
-                    tensors[node] = self._allocate(node)
-                self._jobs.add(planner.name_of(region), region, tensors[node])
+            if node.op is ORDERED:
+                self._place(node.operands[0], in_arena(node.dtype, self.dense(node)))
+        for name, region in zip(planner.region_names, planner.regions, strict=True):
+            rules.lower(rules.Context(self._jobs, self, name, region))
         for name, value, array in copies:
             self._jobs.copy(name, tensors[value], array, value)
         jobs = self._jobs.jobs
@@ -223,8 +225,7 @@ class Planning:
             self._contests[key] = contest
         return contest
 
-    def _dense(self, value: Value) -> tuple[Dimension, ...]:
-        """The value's axes in C order."""
+    def dense(self, value: Value) -> tuple[Dimension, ...]:
         key = value.shape, value.dtype
         if key not in self._layouts:
             shape, known = resolve(value.shape, self._situation.sizes), self._situation.known
@@ -241,7 +242,7 @@ class Planning:
         return self._layouts[key]
 
     def _array(self, index: int, value: Value) -> Tensor:
-        dimensions, given = self._dense(value), self._situation.strides[index : index + 1]
+        dimensions, given = self.dense(value), self._situation.strides[index : index + 1]
         if given and all(dimension.size for dimension in dimensions):  # NumPy gives empty arrays odd strides
             fixed = self._situation.known >= Known.STRIDES
             dimensions = tuple(
@@ -256,62 +257,28 @@ class Planning:
 
     def _place(self, value: Value, array: Tensor | None) -> bool:
         """Has a result computed straight into its output, through any views that can be undone."""
-        while array and value.op in ("view", "reshape"):
+        while array and value.op in (VIEW, RESHAPE):
             axes, (value,) = value.attributes.get("axes"), value.operands
-            array = array.reshaped(self._dense(value)) if axes is None else array.unview(axes, value.ndim)
-        if not array or not value.operands or value.op in VIEWS or value in self._tensors:
+            array = array.reshaped(self.dense(value)) if axes is None else array.unview(axes, value.ndim)
+        if not array or not value.operands or value.op.is_view or value in self.tensors:
             return False
-        self._tensors[value] = array
+        self.tensors[value] = array
         return True
+
+    def result(self, value: Value) -> Tensor:
+        if value not in self.tensors:
+            self.tensors[value] = self._allocate(value)
+        return self.tensors[value]
 
     def _allocate(self, node: Value) -> Tensor:
         """A value that is only transposed and then reshaped is stored transposed, which saves a copy."""
         user, *others = self._planner.users[node]
-        if user is not None and not others and user.op == "view":
+        if user is not None and not others and user.op is VIEW:
             axes = user.attributes["axes"]
-            reshaped = all(later is not None and later.op == "reshape" for later in self._planner.users[user])
+            reshaped = all(later is not None and later.op is RESHAPE for later in self._planner.users[user])
             if reshaped and axes and axes[-1] == node.ndim - 1:
-                return in_arena(node.dtype, self._dense(user)).unview(axes, node.ndim)
-        return in_arena(node.dtype, self._dense(node))
-
-    def _view(self, node: Value, source: Tensor) -> Tensor:
-        if node.op == "view":
-            return source.view(node.attributes["axes"])
-        if node.op == "diagonal":
-            return source.diagonal(node.attributes["first"], node.attributes["second"])
-        if node.op == "ordered":
-            return source
-        like = self._dense(node)
-        if node.op == "broadcast":
-            return source.stretched(like)
-        if node.op == "slice":
-            starts, steps = (
-                resolve(node.attributes["starts"], self._situation.sizes),
-                node.attributes["steps"],
-            )
-            for size, start, step, (length, *_) in zip(source.shape, starts, steps, like, strict=True):
-                if length and not (0 <= start < size and 0 <= start + step * (length - 1) < size):
-                    # Only a forged saved module gets here.
-                    raise ShapeError(f"{self._planner.names[node]!r} (slice) breaks its op's rules")
-            return source.sliced(starts, steps, like)
-        source = _in_memory_order(source, node, self._planner.users[node])
-        if reshaped := source.reshaped(like):
-            return reshaped
-        dense = in_arena(node.dtype, source.dimensions)
-        return self._jobs.copy(self._planner.names[node], source, dense, node).having(like)
-
-
-def _in_memory_order(source: Tensor, reshape: Value, users: Sequence[Value | None]) -> Tensor:
-    """Axes that are joined only to be reduced may be taken in any order, and this one needs no copy."""
-    user, *others = users
-    if others or user is None or user.op != "reduce":
-        return source
-    first, shape = user.attributes["axis"], reshape.operands[0].shape
-    last = len(shape) - (reshape.ndim - 1 - first)
-    if last <= first or (shape[:first], shape[last:]) != (reshape.shape[:first], reshape.shape[first + 1 :]):
-        return source
-    joined = sorted(source.dimensions[first:last], key=lambda dimension: -abs(dimension.stride))
-    return source.having((*source.dimensions[:first], *joined, *source.dimensions[last:]))
+                return in_arena(node.dtype, self.dense(user)).unview(axes, node.ndim)
+        return in_arena(node.dtype, self.dense(node))
 
 
 def _only_multiplied(users: Mapping[Value, Sequence[Value | None]]) -> set[Value]:
@@ -320,11 +287,7 @@ def _only_multiplied(users: Mapping[Value, Sequence[Value | None]]) -> set[Value
     for node in reversed(list(users)):
         if all(
             user is not None
-            and (
-                user in found
-                if user.op == "view"
-                else user.op in products.OPS and user.operands[0] is not node
-            )
+            and (user in found if user.op is VIEW else user.op.is_product and user.operands[0] is not node)
             for user in users[node]
         ):
             found.add(node)

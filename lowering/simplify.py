@@ -4,11 +4,16 @@ import math
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
-from ..core.dtypes import DType
-from ..core.sizes import Shape
-from ..graph import attention, blas, layout, pointwise, products, reference
+from ..graph import reference
 from ..graph.ir import Graph
-from ..graph.value import VIEWS, Value, sizes_of
+from ..graph.op import Op
+from ..graph.ops import layout, pointwise
+from ..graph.ops.attention import ATTENTION
+from ..graph.ops.layout import BROADCAST, RESHAPE, VIEW
+from ..graph.ops.products import BATCH_MATMUL
+from ..graph.ops.reductions import LAYER_NORM, RMS_NORM
+from ..graph.ops.sources import CONSTANT, INPUT
+from ..graph.value import Value, named_sizes
 from . import patterns
 
 _MOST_COMPARED = 64  # elements of constants that are merged when equal
@@ -24,17 +29,15 @@ class Simplifying(Graph):
         self._seen: dict[Hashable, Value] = {}
         self._static: dict[Value, int] = {}  # constants and views of them, with the constant's element count
 
-    def add(
-        self, op: str, operands: tuple[Value, ...], shape: Shape, dtype: DType, **attributes: Any
-    ) -> Value:
-        if op == "input":
-            return super().add(op, operands, shape, dtype)
-        settings: Hashable = tuple(attributes.items())
-        if op == "constant" and math.prod(shape) <= _MOST_COMPARED:
-            settings = attributes["load"]().tobytes()
-        key = op, tuple(map(id, operands)), shape, dtype, settings
+    def _append(self, node: Value) -> Value:
+        if node.op is INPUT:
+            return super()._append(node)
+        settings: Hashable = tuple(node.attributes.items())
+        if node.op is CONSTANT and math.prod(node.shape) <= _MOST_COMPARED:
+            settings = node.attributes["load"]().tobytes()
+        key = node.op, tuple(map(id, node.operands)), node.shape, node.dtype, settings
         if key not in self._seen:
-            node = super().add(op, operands, shape, dtype, **attributes)
+            super()._append(node)
             self._seen[key] = node if (better := self._improved(node)) is None else better
         return self._seen[key]
 
@@ -46,12 +49,12 @@ class Simplifying(Graph):
         if (folded := self._folded(node)) is not None:
             return folded
         rules = [*patterns.RULES.get(node.op, ()), *_RULES.get(node.op, ())]
-        if node.op == "batch_matmul" and not self._keep_products:
+        if node.op is BATCH_MATMUL and not self._keep_products:
             rules.append(patterns.fused_attention)
         return next((better for rule in rules if (better := rule(node)) is not None), None)
 
     def _folded(self, node: Value) -> Value | None:
-        if not all(isinstance(size, int) for size in sizes_of(node)):
+        if named_sizes(node):
             return None
         if not all(operand in self._static for operand in node.operands):
             return None
@@ -59,19 +62,17 @@ class Simplifying(Graph):
             math.prod(map(int, node.shape)),
             max((self._static[x] for x in node.operands), default=0),
         )
-        if node.op == "constant" or node.op in VIEWS:  # folding a view would only copy its weights
+        if node.op is CONSTANT or node.op.is_view:  # folding a view would only copy its weights
             self._static[node] = largest if node.operands else count
             return None
-        if count > max(_FREELY_FOLDED, largest) or (
-            self._keep_products and node.op in (*products.OPS, *blas.OPS, "attention")
-        ):
+        if count > max(_FREELY_FOLDED, largest) or (self._keep_products and node.op.is_for_libraries):
             return None
         return self.constant(reference.compute(node, [_contents(operand) for operand in node.operands], {}))
 
 
 def _contents(value: Value) -> Any:
     views = []
-    while value.op in VIEWS:
+    while value.op.is_view:
         views.append(value)
         (value,) = value.operands
     array = value.attributes["load"]()
@@ -80,16 +81,14 @@ def _contents(value: Value) -> Any:
     return array
 
 
-def simplify(graph: Graph, keep_products: bool, spell_out_attention: bool) -> Simplifying:
+def simplify(graph: Graph, keep_products: bool, decomposes: Callable[[Op], bool]) -> Simplifying:
     """With `keep_products`, each product stays a node of its own, for a library or a forced row to serve."""
     names = graph.names()
 
     def special(node: Value, operands: tuple[Value, ...]) -> Value | None:
-        if node.op != "attention" or not spell_out_attention:
+        if not (node.op.decompose and decomposes(node.op)):
             return None
-        scores, weights, result = attention.spelled_out(operands, **node.attributes)
-        result.graph.labels |= {scores: f"{names[node]}.scores", weights: f"{names[node]}.weights"}
-        return result
+        return node.op.decompose(names[node], *operands, **node.settings)
 
     return rebuilt(graph, names, keep_products, special)
 
@@ -105,20 +104,20 @@ def rebuilt(
     mapped = {value: new.input(name, value.shape, value.dtype) for name, value in graph.inputs.items()}
     new.conditions = dict(graph.conditions)
     for node in graph.live_nodes():
-        if node.op == "input":
+        if node.op is INPUT:
             continue
         operands = tuple(mapped[operand] for operand in node.operands)
         value = special(node, operands)
-        if value is None and node.op == "view":
+        if value is None and node.op is VIEW:
             value = layout.view(operands[0], node.attributes["axes"])
-        elif value is None and node.op == "reshape":
+        elif value is None and node.op is RESHAPE:
             value = layout.reshape(operands[0], node.shape)
         elif value is None:
-            value = new.add(node.op, operands, node.shape, node.dtype, **node.attributes)
+            value = new.add_copy(node, operands)
         mapped[node] = value
         # The name goes to the node that does the work.
         new.labels.setdefault(
-            value.operands[0] if value.op == "reshape" and node.op not in VIEWS else value, names[node]
+            value.operands[0] if value.op is RESHAPE and not node.op.is_view else value, names[node]
         )
     for name, value in graph.outputs.items():
         new.output(name, mapped[value])
@@ -128,7 +127,7 @@ def rebuilt(
 def _rows_regrouped(x: Value) -> Value | None:
     """What x is a reshape of, if that left the last axis alone."""
     keeps_rows = (
-        x.op == "reshape" and x.ndim > 1 and x.operands[0].ndim > 1 and x.operands[0].shape[-1] == x.shape[-1]
+        x.op is RESHAPE and x.ndim > 1 and x.operands[0].ndim > 1 and x.operands[0].shape[-1] == x.shape[-1]
     )
     return x.operands[0] if keeps_rows else None
 
@@ -137,44 +136,40 @@ def _rows_regrouped(x: Value) -> Value | None:
 # and its bias, where it meets its inverse, so that the rest of the epilogue can be fused.
 def _product_before_reshape(node: Value) -> Value | None:
     a, b = node.operands
-    if a.op != "reshape" or a.ndim != 2 or b.ndim != 2 or node.attributes["transpose_a"]:
+    if a.op is not RESHAPE or a.ndim != 2 or b.ndim != 2 or node.attributes["transpose_a"]:
         return None
     stacks = (a.operands[0].shape[:rank] for rank in range(a.operands[0].ndim - 1, 1, -1))
     if (stack := next((each for each in stacks if layout.element_count(each) == a.shape[0]), None)) is None:
         return None
     source = layout.reshape(a, (*stack, a.shape[1]))
-    product = node.graph.add(
-        node.op, (source, b), (*source.shape[:-1], node.shape[-1]), node.dtype, **node.attributes
-    )
-    return layout.reshape(product, node.shape)
+    return layout.reshape(node.graph.add(node.op, source, b, **node.settings), node.shape)
 
 
 def _pointwise_before_reshape(node: Value) -> Value | None:
     full = [operand for operand in node.operands if operand.ndim > 1]
     source = _rows_regrouped(full[0]) if len(full) == 1 and full[0].shape == node.shape else None
-    if source is None or (source.op != "batch_matmul" and source.op not in pointwise.OPS):
+    if source is None or (source.op is not BATCH_MATMUL and not source.op.is_pointwise):
         return None
     operands = tuple(source if operand is full[0] else operand for operand in node.operands)
-    return layout.reshape(
-        node.graph.add(node.op, operands, source.shape, node.dtype, **node.attributes), node.shape
-    )
+    return layout.reshape(node.graph.add(node.op, *operands, **node.settings), node.shape)
 
 
 def _pointwise_before_broadcast(node: Value) -> Value | None:
     """Computes each distinct element once."""
-    operands = tuple(
-        operand.operands[0] if operand.op == "broadcast" else operand for operand in node.operands
-    )
-    if not any(operand.op == "broadcast" for operand in node.operands):
+    operands = tuple(operand.operands[0] if operand.op is BROADCAST else operand for operand in node.operands)
+    if not any(operand.op is BROADCAST for operand in node.operands):
         return None
-    shape = layout.broadcast_shape(node.graph, [operand.shape for operand in operands], node.op)
-    return layout.broadcast_to(node.graph.add(node.op, operands, shape, node.dtype), node.shape)
+    return layout.broadcast_to(node.graph.add(node.op, *operands, **node.settings), node.shape)
 
 
 def _transpose_without_reshapes(node: Value) -> Value | None:
     """Exporters flatten a batch to swap its last two axes, and restore it."""
     (swapped,) = node.operands
-    if swapped.op != "view" or swapped.attributes["axes"] != (0, 2, 1) or swapped.operands[0].op != "reshape":
+    if (
+        swapped.op is not VIEW
+        or swapped.attributes["axes"] != (0, 2, 1)
+        or swapped.operands[0].op is not RESHAPE
+    ):
         return None
     flat = swapped.operands[0]
     (source,) = flat.operands
@@ -192,19 +187,19 @@ def _without_ones(node: Value) -> Value | None:
 
 def _with_number_built_in(node: Value) -> Value | None:
     """For a norm's `eps` or attention's `scale` that is an operand, and has turned out to be a constant."""
-    name = "scale" if node.op == "attention" else "eps"
+    name = "scale" if node.op is ATTENTION else "eps"
     *operands, last = node.operands
     if node.attributes[name] is not None or (number := pointwise.scalar(last)) is None:
         return None
-    return node.graph.add(
-        node.op, tuple(operands), node.shape, node.dtype, **{**node.attributes, name: number}
-    )
+    return node.graph.add(node.op, *operands, **node.settings | {name: number})
 
 
-_RULES: dict[str, tuple[Callable[[Value], Value | None], ...]] = {
-    **dict.fromkeys(pointwise.OPS, (_pointwise_before_broadcast, _pointwise_before_reshape)),
-    **dict.fromkeys(("attention", "layer_norm", "rms_norm"), (_with_number_built_in,)),
-    "batch_matmul": (_product_before_reshape,),
-    "reshape": (_transpose_without_reshapes,),
+_RULES: dict[Op, tuple[Callable[[Value], Value | None], ...]] = {
+    **dict.fromkeys(
+        (*pointwise.OPS.values(), pointwise.CAST), (_pointwise_before_broadcast, _pointwise_before_reshape)
+    ),
+    **dict.fromkeys((ATTENTION, LAYER_NORM, RMS_NORM), (_with_number_built_in,)),
+    BATCH_MATMUL: (_product_before_reshape,),
+    RESHAPE: (_transpose_without_reshapes,),
 }
-_RULES["multiply"] += (_without_ones,)
+_RULES[pointwise.OPS["multiply"]] += (_without_ones,)

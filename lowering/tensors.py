@@ -66,6 +66,11 @@ class Tensor(NamedTuple):
     def rank(self) -> int:
         return len(self.dimensions)
 
+    @property
+    def has_contiguous_rows(self) -> bool:
+        last = self.dimensions[-1]
+        return last.trivial or last.stride == self.dtype.itemsize
+
     def having(self, dimensions: Sequence[Dimension], shift: int = 0) -> Tensor:
         return Tensor(self.storage, self.dtype, tuple(dimensions), self.offset + shift)
 

@@ -1,11 +1,11 @@
 """What was chosen for each node, and why."""
 
-from collections import Counter
 from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
 from ..core.timing import duration
 from ..graph.ir import display
+from .counting import counted
 
 MOST_IN_FULL = 4
 
@@ -85,7 +85,3 @@ class Explanation:
         return self.text()
 
     __repr__ = __str__
-
-
-def counted(ops: list[str]) -> list[str]:
-    return [op if count == 1 else f"{op} x{count}" for op, count in Counter(ops).items()]

@@ -6,8 +6,7 @@ from typing import Any
 from ..codegen.kernel import Launch
 from ..core.cpus import CPU
 from ..core.target import Target
-from ..graph import blas
-from ..graph.lines import OPS as LINE_OPS
+from ..graph.ops import reductions, routines
 from ..schedules import blocking, chain, flat, gather, lanes, rows, small, solve
 from ..schedules.attention import single, strips
 from ..schedules.groups import drawing, filling
@@ -21,6 +20,7 @@ def _row(
     priority: int,
     launch: Callable[[Any, CPU, int], Launch],
     rejects: Callable[[Any, CPU], str | None] = lambda *_: None,
+    **capabilities: Any,
 ) -> Row:
     def summary(problem: Any, target: Target) -> str:
         return f"{launch(problem, target.cpu, 1).kernel.summary()}, {target.cpu.vector_bytes * 8}-bit vectors"
@@ -31,13 +31,20 @@ def _row(
         lambda problem, target: rejects(problem, target.cpu),
         summary,
         lambda problem, target, threads: launch(problem, target.cpu, threads),
+        **capabilities,
     )
 
 
 _PRODUCTS = (
-    _row("batch_matmul.llvm.lanes", SPECIALISED, lanes.launch, lanes.rejects),
-    _row("batch_matmul.llvm.packed", SPECIALISED, blocking.prepacked, blocking.rejects_prepacked),
-    _row("batch_matmul.llvm.rows", SPECIALISED, rows.launch, rows.rejects),
+    _row("batch_matmul.llvm.lanes", SPECIALISED, lanes.launch, lanes.rejects, vectorises_batch=True),
+    _row(
+        "batch_matmul.llvm.packed",
+        SPECIALISED,
+        blocking.prepacked,
+        blocking.rejects_prepacked,
+        packs_weights=True,
+    ),
+    _row("batch_matmul.llvm.rows", SPECIALISED, rows.launch, rows.rejects, sums_along_k=True),
     _row("batch_matmul.llvm.small", SPECIALISED, small.launch, small.rejects),
     _row("batch_matmul.llvm.direct", SPECIALISED, blocking.direct, blocking.rejects_direct),
     _row("batch_matmul.llvm.blocked", GENERAL, blocking.blocked),
@@ -69,13 +76,13 @@ def _routine_row(op: str) -> Row:
 
 ROWS = (
     *_PRODUCTS,
-    *map(_routine_row, sorted(blas.OPS)),
+    *map(_routine_row, sorted(routines.OPS)),
     *(_row(f"{op}.llvm", GENERAL, drawing.launch) for op in GROUP_OPS),
     _row("roster.llvm", GENERAL, filling.launch),
     _row("attention.llvm.single", SPECIALISED, single.launch, single.rejects),
     _row("attention.llvm.strips", GENERAL, strips.launch),
     *(_row(f"{op}.llvm", GENERAL, flat.launch) for op in ("pointwise", "copy")),
-    *(_row(f"{op}.llvm", GENERAL, lines.launch) for op in sorted(LINE_OPS)),
+    *(_row(f"{op}.llvm", GENERAL, lines.launch) for op in reductions.OPS),
     *(_row(f"{op}.llvm", GENERAL, gather.launch) for op in ("gather", "bounds")),
     _row("chain.llvm", GENERAL, chain.launch),
 )

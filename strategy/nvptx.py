@@ -8,8 +8,7 @@ from ..codegen.grid import Grid
 from ..core import gpus
 from ..core.gpus import GPU
 from ..core.target import Target
-from ..graph import blas
-from ..graph.lines import OPS as LINE_OPS
+from ..graph.ops import reductions, routines
 from ..schedules.gpu import elements, lines, small, solve, tensor, tiled, warpgroups
 from ..schedules.gpu.worklists import Tiled
 from ..schedules.problem import Product, Routine, Solve
@@ -66,7 +65,7 @@ def _routine(routine: Routine, gpu: GPU) -> Grid:
 ROWS = (
     *(_row(f"batch_matmul.nvptx.{name}", *rest) for name, rest in _PRODUCTS.items()),
     *(_row(f"{op}.nvptx.{name}", *_PRODUCTS[name]) for op in GROUP_OPS for name in ("tensor", "tiled")),
-    *(_row(f"{op}.nvptx", GENERAL, _routine) for op in sorted(blas.OPS)),
+    *(_row(f"{op}.nvptx", GENERAL, _routine) for op in sorted(routines.OPS)),
     *(_row(f"{op}.nvptx", GENERAL, elements.launch) for op in ("pointwise", "copy", "gather", "bounds")),
-    *(_row(f"{op}.nvptx", GENERAL, lines.launch) for op in sorted(LINE_OPS)),
+    *(_row(f"{op}.nvptx", GENERAL, lines.launch) for op in reductions.OPS),
 )

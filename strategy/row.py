@@ -41,6 +41,9 @@ class Row:
     summary: Callable[[Any, Target], str]  # what would run
     runs: Callable[[Any, Target, int], Launch] | InPython | OnDevice  # a launch is made for a thread count
     kind: str = "llvm"  # of target
+    packs_weights: bool = False  # its second operand must be a whole constant
+    vectorises_batch: bool = False  # each lane has an item of the batch
+    sums_along_k: bool = False  # lanes share each sum, so its last bits differ from a tile's
     wants_k_contiguous: Callable[[Any], bool] = lambda _: False  # other operands are copied for it
 
     @property

@@ -126,7 +126,7 @@ def test_labels_as_lists_and_an_output():
         ("ij,jk->il", "'l' is in no operand"),
         ("ij,kj->ii", "'i' is repeated"),
         ("ij,jk->ik", "sizes of 'j' must be equal or 1, got 3 and 2"),
-        ("ii,kj->k", "sizes of 'i' must be equal"),
+        ("ii,kj->k", "at 'i': their sizes must be equal"),
         ("ijk,kj->i", "does not fit an operand of rank 2"),
         ("...j,kj->k", "needs a '...'"),
         ("i.j,kj->i", "must be letters"),

@@ -11,7 +11,8 @@ import stratagemm as sg
 from stratagemm.codegen.formulas import FORMULAS
 from stratagemm.core import cpus
 from stratagemm.core.dtypes import STORED, widened
-from stratagemm.graph import pointwise, reference
+from stratagemm.graph import reference
+from stratagemm.graph.ops import pointwise
 
 # In epsilons: relative to the result, or for the gated functions to |x|.
 BOUNDS = {"exp": 2, "log": 2, "tanh": 3, "erf": 16, "sigmoid": 3, "silu": 3, "gelu": 8, "gelu_tanh": 4}
@@ -57,9 +58,7 @@ def test_error_bounds(op, dtype, target):
     x, info = samples(dtype), np.finfo(dtype)
     result = sg.compile(traced(lambda x: pointwise.apply(op, x), x), target)(x)
     with np.errstate(all="ignore"):
-        exact = (reference.POINTWISE.get(op) or getattr(np, op))(
-            x.astype(float if "erf" in op or op == "gelu" else np.longdouble)
-        )
+        exact = pointwise.REFERENCES[op](x.astype(float if "erf" in op or op == "gelu" else np.longdouble))
         finite = np.isfinite(exact.astype(dtype))
         np.testing.assert_array_equal(result[~finite], exact.astype(dtype)[~finite])
         scale = np.where(np.isfinite(x), abs(x), 1) if "gelu" in op else abs(exact)

@@ -13,7 +13,7 @@ from support import DTYPES, python, traced
 
 import stratagemm as sg
 from stratagemm.codegen.formulas import FORMULAS
-from stratagemm.graph import pointwise
+from stratagemm.graph.ops import pointwise
 from stratagemm.schedules.gpu.worklists import BAND, banded
 from stratagemm.strategy import table
 

@@ -11,7 +11,8 @@ from support import ROOT, assert_close, normals, traced
 
 import stratagemm as sg
 from stratagemm import blas
-from stratagemm.graph import pointwise, reference
+from stratagemm.graph import reference
+from stratagemm.graph.ops import pointwise
 
 pytestmark = pytest.mark.cpu_only
 

@@ -18,7 +18,6 @@ from test_cli import command
 
 import stratagemm as sg
 from stratagemm.core import cpus
-from stratagemm.graph import blas, checking, pointwise
 from stratagemm.lowering.saving import container
 
 SAVED = ROOT / "tests/saved"
@@ -26,7 +25,7 @@ X, IDS = np.cos(np.arange(5 * 16, dtype="f4")).reshape(5, 16), np.array([0, 2, 2
 
 
 def everything(x, ids):
-    """It has every op that is not pointwise. `tests/saved` holds it, so it must not change."""
+    """It has every op of version 1 that is not pointwise. `tests/saved` holds it, so it must not change."""
     w = np.sin(np.arange(16 * 16, dtype="f4")).reshape(16, 16)
     rows, square = x.shape[0], sg.einsum("ij,ik->jk", x, x)
     heads = (x @ w).reshape(rows, 2, 8).transpose(1, 0, 2)
@@ -70,11 +69,6 @@ def test_a_module_comes_back_with_the_same_choices_and_bits(target, path):
         assert same(other, module, np.tile(X, (3, 1)), IDS)
         with pytest.raises(sg.ShapeError, match="index 3 is outside"):
             other(X[:3], IDS)
-
-
-def test_that_graph_has_every_op():
-    ops = {node.op for node in GRAPH.live_nodes()} | pointwise.OPS
-    assert ops == {*checking._ATTRIBUTES, "input", "constant"} >= blas.OPS
 
 
 @pytest.mark.parametrize("version", range(1, container.VERSION + 1))

@@ -8,8 +8,8 @@ import ml_dtypes
 import numpy as np
 
 from ...core.dtypes import FLOAT32, FLOAT64, INT4, Array, DType, limits, widened
-from ...graph import pointwise, reference
-from ...graph.pointwise import apply
+from ...graph.ops import pointwise
+from ...graph.ops.pointwise import REFERENCES, apply
 from ...graph.value import Value
 from ..tracing.jit import Jitted
 from ..weights import pack, pack_int4
@@ -26,7 +26,7 @@ class PostOp(NamedTuple):
 
 
 def _activation(ours: str, gain: float = 1) -> PostOp:
-    return PostOp(0, functools.partial(apply, ours), reference.POINTWISE.get(ours, np.tanh), lambda: gain)
+    return PostOp(0, functools.partial(apply, ours), REFERENCES[ours], lambda: gain)
 
 
 POST_OPS = {

@@ -13,8 +13,8 @@ import numpy as np
 from ...core.dtypes import INT32, Array
 from ...core.errors import ArgumentError
 from ...core.target import TargetLike
-from ...graph import blas
-from ...graph.blas import Special
+from ...graph.ops import blas
+from ...graph.ops.blas import Special
 from ..dispatch import DEFAULT_TARGET as LLVM
 from ..dispatch import needed, update
 from ..shortcuts import operator

@@ -12,7 +12,7 @@ from ...core import arrays, dlpack
 from ...core.dtypes import Array, DType, as_dtype
 from ...core.errors import ArgumentError, Error, ShapeError
 from ...core.sizes import show
-from ...graph import blas
+from ...graph.ops import blas
 from ...lowering import overlaps
 from ...runtime.lists import Reading
 from ...schedules.problem import MOST_SOLVED, Structure

@@ -14,9 +14,9 @@ from ...core.errors import ArgumentError, DTypeError, ShapeError
 from ...core.packing import PackedWeights
 from ...core.sizes import show
 from ...core.target import Target
-from ...graph import groups, integers, pointwise
 from ...graph.ir import Graph
-from ...graph.products import transpose_flag
+from ...graph.ops import groups, integers, pointwise
+from ...graph.ops.products import transpose_flag
 from ...lowering import overlaps
 from ..dispatch import Asking
 from .post_ops import Recipe

@@ -11,9 +11,10 @@ from ...core.cpus import CPU
 from ...core.dtypes import FLOAT32, INT32, INT64, Array, DType, as_dtype
 from ...core.errors import ArgumentError
 from ...core.packing import Format
-from ...graph import groups, integers, pointwise, products
-from ...graph.blas import Special
 from ...graph.ir import Graph
+from ...graph.ops import groups, integers, pointwise, products
+from ...graph.ops.blas import Special
+from ...graph.ops.sources import CONSTANT, INPUT
 from ...graph.value import Value
 from ...lowering.fusion import Expression
 from ...schedules.blocking import weight_format
@@ -189,11 +190,11 @@ def _formula(graph: Graph, sums: Value, result: Value) -> tuple[Formula | None, 
     if result is sums:
         return None, ()
     graph.output(
-        "result", result if result.operands else graph.add("cast", (result,), result.shape, result.dtype)
+        "result", result if result.operands else graph.add(pointwise.CAST, result, dtype=result.dtype)
     )
-    steps = [node for node in graph.live_nodes() if node.op not in ("input", "constant")]
+    steps = [node for node in graph.live_nodes() if node.op not in (INPUT, CONSTANT)]
     for node in steps:
-        if node.op not in pointwise.OPS:
+        if not node.op.is_pointwise:
             raise ArgumentError(
                 f"{OP}: an epilogue on arrays takes only pointwise operators, and this has {node.op}"
             )

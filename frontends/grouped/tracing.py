@@ -10,9 +10,9 @@ from ...core.dtypes import Array, as_dtype
 from ...core.errors import DTypeError
 from ...core.packing import PackedWeights
 from ...core.target import Target
-from ...graph import groups, integers, layout, pointwise, products
 from ...graph.ir import Graph
-from ...graph.products import transpose_flag
+from ...graph.ops import groups, integers, layout, pointwise, products
+from ...graph.ops.products import transpose_flag
 from ...graph.value import Value
 from ..dispatch import explain
 from ..tracing.modules import Modules

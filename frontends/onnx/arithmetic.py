@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from ...core.dtypes import DType, widened
-from ...graph import indexing, layout, lines, pointwise
-from ...graph.pointwise import apply
+from ...graph.ops import indexing, layout, pointwise, reductions
+from ...graph.ops.pointwise import apply
 from ...graph.value import Value
 from .node import CONVERTERS, Node, converts, dtype_of
 
@@ -152,7 +152,7 @@ _REDUCTIONS: dict[str, Callable[[Value, Callable[[Value, str], Value]], Value]] 
 def reduction(node: Node) -> Value:
     x = node[0]
     axes = node.numbers(1, "axes") or ([] if node.get("noop_with_empty_axes") else list(range(x.ndim)))
-    result = _REDUCTIONS[node.op](x, lambda value, kind: lines.reduce(value, kind, axes, True)).astype(
+    result = _REDUCTIONS[node.op](x, lambda value, kind: reductions.reduce(value, kind, axes, True)).astype(
         x.dtype
     )
     return result if node.get("keepdims", 1) else layout.squeeze(result, axes)
@@ -163,9 +163,9 @@ def extreme_position(node: Node) -> Value:
     x = node[0]
     axis, last = layout.as_axis(node.get("axis", 0), x.ndim, node.op), node.get("select_last_index")
     positions = node.graph.range(0, x.shape[axis], 1)[(slice(None), *[None] * (x.ndim - 1 - axis))]
-    hits = (x == lines.reduce(x, node.op[3:].lower(), axis, True)) | (x != x)
+    hits = (x == reductions.reduce(x, node.op[3:].lower(), axis, True)) | (x != x)
     misses = -1 if last else np.iinfo(np.int64).max
-    return lines.reduce(
+    return reductions.reduce(
         _where(hits, positions, misses), "max" if last else "min", axis, bool(node.get("keepdims", 1))
     )
 
@@ -179,5 +179,5 @@ def cumulative_sum(node: Node) -> Value:
         x = indexing.concat(
             [layout.broadcast_to(pointwise.number(node.graph, 0, x.dtype), (1, *x.shape[1:])), x]
         )[:-1]
-    sums = lines.cumsum(layout.swap_axes(x, 0, axis), axis).astype(x.dtype)
+    sums = reductions.cumsum(layout.swap_axes(x, 0, axis), axis).astype(x.dtype)
     return layout.swap_axes(layout.swap_axes(sums, axis, 0)[order], 0, axis)

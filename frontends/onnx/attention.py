@@ -3,7 +3,7 @@
 import math
 
 from ...core.symbols import greatest
-from ...graph import attention, indexing, layout, lines, pointwise
+from ...graph.ops import attention, indexing, layout, pointwise, reductions
 from ...graph.value import Value
 from .node import Node, converts
 
@@ -35,7 +35,7 @@ def attend(node: Node) -> list[Value]:
     raw = q @ indexing.take(k, heads, 1).mT * node.get("scale", int(q.shape[-1]) ** -0.5)
     capped = pointwise.apply("tanh", raw / cap) * cap if (cap := node.get("softcap")) else raw
     masked = capped if mask is None else _hiding(mask, capped) if mask.dtype == bool else capped + mask
-    weights = lines.softmax(masked, -1, "empty")
+    weights = reductions.softmax(masked, -1, "empty")
     result = _heads_joined(weights @ indexing.take(v, heads, 1), node[0])
     return [result, k, v, (raw, capped, masked, weights)[node.get("qk_matmul_output_mode", 0)]]
 

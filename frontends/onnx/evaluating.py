@@ -10,7 +10,9 @@ import numpy as np
 from ...core.dtypes import Array
 from ...core.sizes import resolve
 from ...core.symbols import Symbol, greatest, least, quotient
-from ...graph import pointwise, reference
+from ...graph import reference
+from ...graph.ops.pointwise import CAST
+from ...graph.ops.sources import INPUT
 from ...graph.value import Value
 
 _MOST_ELEMENTS = 2**26  # in a value that is worked out on import
@@ -36,7 +38,7 @@ class Evaluator:
     def _possible(self, node: Value) -> bool:
         numbers = (*node.shape, *node.attributes.get("starts", ()), node.attributes.get("start", 0))
         static = all(isinstance(number, int) for number in numbers)
-        return node.op != "input" and static and math.prod(resolve(node.shape, {})) <= _MOST_ELEMENTS
+        return node.op is not INPUT and static and math.prod(resolve(node.shape, {})) <= _MOST_ELEMENTS
 
     def _compute(self, node: Value) -> Array | None:
         if any(isinstance(size, Symbol) for size in node.attributes.get("values", ())):
@@ -86,12 +88,12 @@ _SYMBOLIC: dict[str, Callable[..., Any]] = {
 
 
 def _symbolic(node: Value, operands: list[Array]) -> Array | None:
-    if node.op not in _SYMBOLIC:
-        return None if node.op in pointwise.OPS else reference.compute(node, operands, {})
-    if node.dtype.kind not in ("i" if node.op == "cast" else "ib"):
+    if node.op.name not in _SYMBOLIC:
+        return None if node.op.is_pointwise else reference.compute(node, operands, {})
+    if node.dtype.kind not in ("i" if node.op is CAST else "ib"):
         return None
     result = np.empty(resolve(node.shape, {}), np.object_)
     arguments = np.broadcast_arrays(*(operand.astype(object) for operand in operands))
     for index in np.ndindex(result.shape):
-        result[index] = _SYMBOLIC[node.op](*(argument[index] for argument in arguments))
+        result[index] = _SYMBOLIC[node.op.name](*(argument[index] for argument in arguments))
     return result

@@ -10,7 +10,7 @@ import onnx
 from ...core.errors import Error, ModelError, OutOfMemoryError
 from ...core.sizes import as_shape
 from ...graph.ir import Graph, check_node_count
-from ...graph.value import VIEWS, Value
+from ...graph.value import Value
 from . import arithmetic, attention, layers, quantised, shapes  # noqa: F401  (they register their converters)
 from .evaluating import Evaluator
 from .files import Weights
@@ -154,7 +154,7 @@ class Importer:
             self._refusals.setdefault((proto.op_type, reason), []).append(name)
             return False
         self._values.update(zip(proto.output, results, strict=False))
-        working = [value for value in graph.nodes[nodes:] if value.operands and value.op not in VIEWS]
+        working = [value for value in graph.nodes[nodes:] if value.operands and not value.op.is_view]
         for position, value in enumerate(working):
             graph.labels[value] = f"{name}.{position}" if position else name
         for condition in itertools.islice(reversed(graph.conditions), len(graph.conditions) - conditions):

@@ -6,8 +6,8 @@ import numpy as np
 import onnx
 
 from ...core.dtypes import limits
-from ...graph import layout, lines, pointwise, products
-from ...graph.einsum import einsum
+from ...graph.ops import layout, pointwise, products, reductions
+from ...graph.ops.einsum import einsum
 from ...graph.value import Value
 from .node import Node, converts
 
@@ -34,7 +34,7 @@ def gemm(node: Node) -> Value:
 
 @converts("Softmax", "LogSoftmax")
 def softmax(node: Node) -> Value:
-    x, function = node[0], lines.softmax if node.op == "Softmax" else lines.log_softmax
+    x, function = node[0], reductions.softmax if node.op == "Softmax" else reductions.log_softmax
     if node.opset >= 13:
         return function(x, node.get("axis", -1))
     return function(_trailing_as_one(x, node.get("axis", 1)), -1).reshape(x.shape)
@@ -48,8 +48,8 @@ def _trailing_as_one(x: Value, axis: int) -> Value:
 @converts("LayerNormalization", "RMSNormalization")
 def normalization(node: Node) -> list[Value]:
     x, axis, eps, bias = node[0], node.get("axis", -1), node.get("epsilon", 1e-5), node.optional(2)
-    op = "layer_norm" if node.op == "LayerNormalization" else "rms_norm"
-    result = lines.normalize(op, _trailing_as_one(x, axis), None, None, eps).reshape(x.shape) * node[1]
+    op = reductions.LAYER_NORM if node.op == "LayerNormalization" else reductions.RMS_NORM
+    result = reductions.normalize(op, _trailing_as_one(x, axis), None, None, eps).reshape(x.shape) * node[1]
     result = result if result.dtype == node[1].dtype else result.astype(node[1].dtype)
     results = [result if bias is None else result + bias]
     if node.output_count > 1:

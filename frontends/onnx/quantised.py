@@ -3,8 +3,9 @@
 import numpy as np
 
 from ...core.dtypes import FLOAT32, INT4, INT32, UINT8, widened
-from ...graph import integers, layout, lines, pointwise
-from ...graph.pointwise import apply
+from ...graph.ops import integers, layout, pointwise, reductions
+from ...graph.ops.pointwise import apply
+from ...graph.ops.sources import CONSTANT
 from ...graph.value import Value
 from ..weights import pack_int4
 from .node import Node, converts, dtype_of
@@ -50,7 +51,7 @@ def quantize(node: Node) -> Value:
 def dequantize(node: Node) -> Value:
     x, code = node[0], node.get("output_dtype", 0)
     dtype, given = dtype_of(code) if code else node[1].dtype, [node.optional(index) for index in range(3)]
-    constant = all(value is None or value.op == "constant" for value in given)
+    constant = all(value is None or value.op is CONSTANT for value in given)
     if (
         constant
         and (x.dtype, x.ndim, dtype) == (INT4, 2, FLOAT32)
@@ -70,7 +71,7 @@ def quantize_dynamically(node: Node) -> list[Value]:
 
     def extreme(kind: str) -> Value:
         """Of each row first, which threads can share."""
-        return lines.reduce(lines.reduce(x, kind, -1) if x.ndim > 1 else x, kind)
+        return reductions.reduce(reductions.reduce(x, kind, -1) if x.ndim > 1 else x, kind)
 
     low, high = apply("minimum", extreme("min"), 0), apply("maximum", extreme("max"), 0)
     scale = apply("where", high == low, 1, (high - low) / 255)

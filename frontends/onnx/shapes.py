@@ -9,7 +9,8 @@ import numpy as np
 from ...core.dtypes import widened
 from ...core.errors import ModelError
 from ...core.symbols import Size, greatest, quotient
-from ...graph import indexing, layout, pointwise
+from ...graph.ops import indexing, layout, pointwise
+from ...graph.ops.sources import SIZES
 from ...graph.value import Value
 from .node import Node, converts
 
@@ -39,12 +40,12 @@ def constant_of_shape(node: Node) -> Value:
 @converts("Shape")
 def shape(node: Node) -> Value:
     sizes = node[0].shape[node.get("start") : node.get("end")]
-    return node.graph.add("sizes", (), (len(sizes),), np.dtype(np.int64), values=sizes)
+    return node.graph.add(SIZES, shape=(len(sizes),), values=sizes)
 
 
 @converts("Size")
 def size(node: Node) -> Value:
-    return node.graph.add("sizes", (), (), np.dtype(np.int64), values=(layout.element_count(node[0].shape),))
+    return node.graph.add(SIZES, shape=(), values=(layout.element_count(node[0].shape),))
 
 
 @converts("Range")

@@ -8,6 +8,7 @@ from ...core.dtypes import Array
 from ...core.packing import PackedWeights
 from ...core.target import Target
 from ...graph.ir import Graph
+from ...graph.ops.sources import CONSTANT
 from ...graph.value import Value
 from ...lowering.constants import Pool, digest
 from ...lowering.module import DEFAULT_BUDGET, Module, planned
@@ -35,7 +36,7 @@ class Modules:
         """
         nodes = list(dict.fromkeys([*graph.inputs.values(), *graph.live_nodes()]))
         structure = _structure(graph, nodes)
-        constants = [node for node in nodes if node.op == "constant" and "packed" not in node.attributes]
+        constants = [node for node in nodes if node.op is CONSTANT and "packed" not in node.attributes]
         digests: list[Hashable] = [digest(node.attributes["load"]()) for node in constants]
         earlier = self._digests.get(structure, digests)
         if len(self._digests) >= _MOST_STRUCTURES:
@@ -73,7 +74,7 @@ class Modules:
                 mapped[node] = new.constant(self._packed.setdefault(_packed_key(weights), copy.copy(weights)))
             elif node not in mapped:
                 operands = tuple(mapped[operand] for operand in node.operands)
-                mapped[node] = new.add(node.op, operands, node.shape, node.dtype, **node.attributes)
+                mapped[node] = new.add_copy(node, operands)
         for name, value in graph.outputs.items():
             new.output(name, mapped[value])
         return new
@@ -85,7 +86,7 @@ def _structure(graph: Graph, nodes: list[Value]) -> Hashable:
     def settings(node: Value) -> Hashable:
         if weights := node.attributes.get("packed"):
             return _packed_key(weights)
-        return None if node.op == "constant" or not node.attributes else repr(node.attributes)
+        return None if node.op is CONSTANT or not node.attributes else repr(node.attributes)
 
     described = [(x.op, x.shape, x.dtype, settings(x), *[numbers[y] for y in x.operands]) for x in nodes]
     return tuple(described), tuple([numbers[value] for value in graph.outputs.values()])

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from ...graph import pointwise
+from ...graph.ops import pointwise
 from ...runtime.routes import Recorder, Register
 from . import trees
 

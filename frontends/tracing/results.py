@@ -12,7 +12,7 @@ from ...core.dlpack import Remote
 from ...core.dtypes import Array
 from ...core.errors import ArgumentError
 from ...core.target import Target
-from ...graph import pointwise
+from ...graph.ops import pointwise
 from ...lowering.module import Module
 from ...runtime.routes import Register
 from .. import eager

@@ -10,15 +10,15 @@ import numpy as np
 from ...core.dtypes import Array, DType, widened
 from ...core.errors import ArgumentError, DTypeError, ShapeError
 from ...core.sizes import show
-from ...graph import indexing, layout, pointwise
 from ...graph.ir import Graph
-from ...graph.value import VIEWS, Parameter, Value
+from ...graph.ops import indexing, layout, pointwise
+from ...graph.value import Parameter, Value, source_of
 from ...runtime.routes import Recorder, Register
 from . import numbers, trees, views
 from .numbers import Number
 from .views import Memory, View
 
-_VIEWING = ("transpose", "swapaxes", "reshape", "squeeze", "expand_dims", "broadcast_to")
+_VIEWING = ("transpose", "matrix_transpose", "swapaxes", "reshape", "squeeze", "expand_dims", "broadcast_to")
 _REWRITE = "Write `a = a + b` in place of `a += b`, or start from a traced array, such as `0 * x`"
 
 
@@ -354,7 +354,7 @@ class Tracer(Value):
         result = computed(apply, *arguments, **options)
         if name == "einsum":  # NumPy lays its result out as it sees fit, and may give a view of one operand
             result.place.layout = result.place.layout if result.ndim < 2 else None
-            if result.ndim and _source(result.value) is _source(self.value):
+            if result.ndim and source_of(result.value) is source_of(self.value):
                 result.place.memory.may_share(self.place.memory)
         return result
 
@@ -394,9 +394,3 @@ class Tracer(Value):
 
 
 _INDEX_ARRAYS = (Tracer, Value, np.ndarray, list)
-
-
-def _source(value: Value) -> Value:
-    while value.op in VIEWS:
-        (value,) = value.operands
-    return value

@@ -16,8 +16,10 @@ from numpy.lib.stride_tricks import as_strided
 from ...core.dtypes import Array
 from ...core.errors import ArgumentError
 from ...core.sizes import dense_strides, resolve
-from ...graph import indexing, layout, pointwise, reference
+from ...graph import reference
 from ...graph.ir import Graph
+from ...graph.ops import indexing, layout, pointwise
+from ...graph.ops.layout import RESHAPE, SLICE, VIEW
 from ...graph.value import Value
 
 _NOTHING = np.empty(1, np.dtype([]))  # its elements have no bytes, so any strides are safe
@@ -145,13 +147,13 @@ def _steps(reader: Callable[[Value], Value], like: Value) -> list[Value]:
 def _never_copies(step: Value) -> bool:
     """A reshape does not if it only splits axes."""
     old, new = (set(itertools.accumulate(x.shape, operator.mul, initial=1)) for x in (step.operands[0], step))
-    return step.op != "reshape" or old <= new
+    return step.op is not RESHAPE or old <= new
 
 
 def _after(step: Value, array: Array) -> Any:
     """None if that is a copy."""
-    if step.op != "reshape":
-        return reference.rearrange(step, array, {})
+    if step.op is not RESHAPE:
+        return reference.compute(step, [array], {})
     with contextlib.suppress(ValueError):
         return array.reshape(resolve(step.shape, {}), copy=False)
     return None
@@ -160,11 +162,11 @@ def _after(step: Value, array: Array) -> Any:
 def _undone(step: Value, value: Value, parent: View) -> Value:
     """What the step's operand holds if its result holds this. A slice is always the first step."""
     (source,) = step.operands
-    if step.op == "reshape":
+    if step.op is RESHAPE:
         return value.reshape(source.shape)
-    if step.op == "view":
+    if step.op is VIEW:
         axes = step.attributes["axes"]
         return layout.view(value, [axes.index(axis) if axis in axes else None for axis in range(source.ndim)])
-    if step.op == "slice":
+    if step.op is SLICE:
         return indexing.with_slice(parent.read(), step.attributes["starts"], step.attributes["steps"], value)
     raise ArgumentError("a broadcast view is read-only")

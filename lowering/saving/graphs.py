@@ -6,13 +6,15 @@ from collections.abc import Callable
 from typing import Any
 
 from ...core import cpus
-from ...core.dtypes import INT4, Array, as_dtype
+from ...core.dtypes import INT4, Array, DType, as_dtype
+from ...core.errors import ShapeError
 from ...core.packing import PackedWeights, Parts, Scaling
-from ...core.sizes import as_shape, resolve
+from ...core.sizes import Shape, as_shape, resolve
 from ...core.symbols import FUNCTIONS, Factor, Size, Symbol
-from ...graph import checking
 from ...graph.ir import Graph, check_node_count
-from ...graph.value import SIZE_ATTRIBUTES, Value
+from ...graph.op import SIZE, Sizes, expect, named
+from ...graph.ops.sources import CONSTANT, INPUT
+from ...graph.value import Value, named_sizes
 from ...runtime import workspace
 from ...schedules.blocking import packing_format
 from ..planner import Planner
@@ -26,14 +28,14 @@ def encode(planner: Planner, arrays: Arrays) -> dict[str, Any]:
     nodes = []
     for node in numbers:
         entry = {
-            "op": node.op,
+            "op": node.op.name,
             "name": planner.names[node],
             "dtype": node.dtype.name,
             "shape": _plain(node.shape),
         }
-        if node.op == "constant":
+        if node.op is CONSTANT:
             entry |= _constant(planner, node, arrays)
-        elif node.op != "input":
+        elif node.op is not INPUT:
             attributes = {key: _plain(value) for key, value in node.attributes.items()}
             entry |= {"operands": [numbers[x] for x in node.operands], "attributes": attributes}
         nodes.append(entry)
@@ -86,16 +88,15 @@ def _size(entry: Any) -> Size:
     return entry if type(entry) is int else as_shape([entry], "a size")[0]
 
 
-def _attribute(key: str, entry: Any) -> Any:
-    if key in SIZE_ATTRIBUTES:
-        return _size(entry) if key == "start" else tuple(map(_size, entry))
-    return (
-        float(entry["float"])
-        if isinstance(entry, dict)
-        else tuple(entry)
-        if isinstance(entry, list)
-        else entry
-    )
+def _attribute(valid: Any, entry: Any) -> Any:
+    """`valid` is what its op says that it may be."""
+    if valid is Sizes:
+        return tuple(map(_size, entry))
+    if valid is SIZE:
+        return _size(entry)
+    if isinstance(entry, dict):
+        return float(entry["float"])
+    return tuple(entry) if isinstance(entry, list) else entry
 
 
 def decode(header: dict[str, Any], array: Callable[[dict[str, Any]], Array]) -> Graph:
@@ -104,16 +105,13 @@ def decode(header: dict[str, Any], array: Callable[[dict[str, Any]], Array]) -> 
     graph.trusting = True
     check_node_count(len(header["nodes"]))
     for entry in header["nodes"]:
-        op, name = entry["op"], str(entry["name"])
+        op, name = named(entry["op"]), str(entry["name"])
         shape, dtype = as_shape([*map(_size, entry["shape"])], name), as_dtype(entry["dtype"], name)
-        if op == "input":
+        if op is INPUT:
             graph.input(name, shape, dtype)
             continue
-        if op != "constant":
-            operands = tuple(_earlier(graph, number) for number in entry["operands"])
-            attributes = {key: _attribute(key, value) for key, value in entry["attributes"].items()}
-            node = graph.add(op, operands, shape, dtype, **attributes)
-            checking.check(node, f"{name!r}")
+        if op is not CONSTANT:
+            node = _checked_node(graph, entry, shape, dtype)
         elif "array" in entry:
             data = array(entry["array"])
             node = graph.deferred(data.copy, data.shape, data.dtype)  # a view would keep the whole file
@@ -128,8 +126,33 @@ def decode(header: dict[str, Any], array: Callable[[dict[str, Any]], Array]) -> 
     graph.conditions |= {
         condition: what for condition, what in own.items() if condition not in graph.conditions
     }
-    checking.check_names(graph)
+    _check_names(graph)
     return graph
+
+
+def _checked_node(graph: Graph, entry: dict[str, Any], shape: Shape, dtype: DType) -> Value:
+    """What cannot be settled until the named sizes are known becomes one of the graph's conditions."""
+    op = named(entry["op"])
+    what = f"{str(entry['name'])!r} ({op}) breaks its op's rules"
+    attributes = {key: _attribute(op.attributes.get(key), x) for key, x in entry["attributes"].items()}
+    expect(op.accepts(attributes), what, "its attributes are not valid")
+    declared = {key: x for key, x in (("shape", shape), ("dtype", dtype)) if key in op.declared}
+    operands = (_earlier(graph, number) for number in entry["operands"])
+    node = graph.add(op, *operands, what=what, **attributes, **declared)
+    expect((node.dtype, node.ndim) == (dtype, len(shape)), what, "it has another type")
+    for size, saved in zip(node.shape, shape, strict=True):
+        graph.require(saved, ">=", 0, what)
+        graph.require(size, "==", saved, what)
+    return node
+
+
+def _check_names(graph: Graph) -> None:
+    """Every named size must be one of the inputs'."""
+    sizes = {side for condition in graph.conditions for side in (condition.left, condition.right)}
+    sizes.update(size for node in graph.nodes for size in named_sizes(node))
+    for size in sizes:
+        if isinstance(size, Symbol) and not size.names() <= graph.size_names.keys():
+            raise ShapeError(f"the size {size} is not made of the inputs' sizes")
 
 
 def _earlier(graph: Graph, number: int) -> Value:

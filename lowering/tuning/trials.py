@@ -9,7 +9,10 @@ from ...core import arrays
 from ...core.dtypes import Array, widened
 from ...core.sizes import resolve
 from ...graph.ir import Graph
-from ...graph.value import VIEWS, Value
+from ...graph.ops.groups import GROUPED_MATMUL
+from ...graph.ops.routines import SYRK
+from ...graph.ops.sources import CONSTANT
+from ...graph.value import Value, source_of
 from ...runtime.program import reach
 from ...strategy.row import Row
 from ..costs import flops
@@ -38,7 +41,7 @@ class Trial:
             self._outputs.append(in_arena(last.dtype, result.dimensions) if bare else result)
             copies: dict[Value, Value] = {}
             for node in region.members[: [*map(id, region.members)].index(id(last)) + 1]:
-                if node.op == "syrk_batch":  # a library takes the second operand to be this
+                if node.op is SYRK:  # a library takes the second operand to be this
                     first = copies[node.operands[0]] = self._operand(node.operands[0])
                     copies[node.operands[1]] = first.mT
                 copies |= {x: self._operand(x) for x in node.operands if x not in copies}
@@ -56,39 +59,27 @@ class Trial:
         return Trial(self._planner, self._plan, self._regions, self.rows, bare=True)
 
     def _copy(self, node: Value, copies: Mapping[Value, Value]) -> Value:
-        shape, operands = resolve(node.shape, self._plan.sizes), tuple(copies[x] for x in node.operands)
-        attributes = dict(node.attributes)
-        if node.op == "slice":
-            attributes["starts"] = resolve(attributes["starts"], self._plan.sizes)
-        if constant := node.op == "constant" and self._planner.constants[node].constant:
-            attributes["load"] = constant.passing
-        return self.graph.add(node.op, operands, shape, node.dtype, **attributes)
+        settings = node.settings_at(self._plan.sizes)
+        if constant := node.op is CONSTANT and self._planner.constants[node].constant:
+            settings["load"] = constant.passing
+        return self.graph.add(node.op, *(copies[x] for x in node.operands), **settings)
 
     def _operand(self, value: Value) -> Value:
         """Constants stay constants, since weights are packed."""
-        path = [value]
-        while path[-1].op in VIEWS:
-            path.append(path[-1].operands[0])
-        if path[-1].op != "constant":
+        if source_of(value).op is not CONSTANT:
             copy = self.graph.input(
                 f"x{len(self._inputs)}", resolve(value.shape, self._plan.sizes), value.dtype
             )
             self._inputs[copy] = self._plan.tensors[value]
             return copy
-        copies: dict[Value, Value] = {}
-        for node in reversed(path):
-            copies[node] = self._copy(node, copies)
-        return copies[value]
+        return self._copy(value, {x: self._operand(x) for x in value.operands})
 
     def arrays(self) -> tuple[list[Array], list[Array]]:
         """Inputs on which the op is well conditioned, and outputs."""
         inputs = {value: _filled(tensor, seed) for seed, (value, tensor) in enumerate(self._inputs.items())}
         for node in self.graph.nodes:
-            if node.op == "trsm_batch" and (a := inputs.get(node.operands[0])) is not None:
-                a /= max(a.shape[-1], 1)
-                np.einsum("...ii->...i", a)[...] = 1
-            if node.op == "segment_matmul" and (offsets := inputs.get(node.operands[2])) is not None:
-                offsets[...] = np.linspace(0, int(node.shape[0]), len(offsets))
+            if node.op.condition:
+                node.op.condition(node, [inputs.get(x) for x in node.operands])
         return [*inputs.values()], [_filled(tensor, 0) for tensor in self._outputs]
 
 
@@ -112,7 +103,7 @@ def of(planner: Planner, plan: Plan) -> list[Trial]:
         rows = [row for row in contest.rows if contest.rejection(row) is None]
         has_choice = len(contest.rows) > 1 and not contest.forced
         if has_choice and all(math.prod(tensor.shape) for tensor in tensors):
-            key = tuple(rows) if region.anchor.op == "grouped_matmul" else region
+            key = tuple(rows) if region.anchor.op is GROUPED_MATMUL else region
             together.setdefault(key, ([], rows))[0].append(region)
     distinct: dict[str, Trial] = {}
     for regions, rows in together.values():

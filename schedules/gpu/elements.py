@@ -75,7 +75,9 @@ def _width(problem: Pointwise, innermost: Axis) -> int:
 
 
 class Mapping(Template[Schedule]):
-    family = "pointwise"
+    @property
+    def family(self) -> str:
+        return "wide pointwise" if self.schedule.width > 1 else "pointwise"
 
     def summary(self) -> str:
         width = self.schedule.width

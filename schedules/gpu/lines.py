@@ -46,7 +46,9 @@ def launch(problem: Lines, gpu: GPU) -> Grid:
 
 
 class Passes(Template[Schedule]):
-    family = "lines"
+    @property
+    def family(self) -> str:
+        return f"lines in teams of {self.schedule.team}"
 
     @property
     def shared_bytes(self) -> int:

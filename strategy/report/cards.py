@@ -10,7 +10,7 @@ import functools
 from typing import TYPE_CHECKING
 
 from ...core.timing import duration
-from ..explanation import counted
+from ..counting import counted
 from ..row import provider_of
 from .markup import Markup, bar, join, start_tag, table, tag
 from .profile import Profile

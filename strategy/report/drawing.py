@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from ...core.timing import duration
-from ..explanation import counted
+from ..counting import counted
 from ..row import provider_of
 from .layout import BOX_HEIGHT, BOX_WIDTH, CAPTION, FRAME_MARGIN, PORT_ROW, TIME_WIDTH, Layout
 from .markup import Markup, join, tag

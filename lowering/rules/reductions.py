@@ -3,18 +3,14 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
-from ..codegen.formulas import Formula
-from ..graph.value import Value
-from ..schedules.lines.reducing import total_dtype
-from ..schedules.problem import Axis, Lines, count
-from .fusion import Region
-from .problems import Loops, innermost
-from .tensors import UNIT, Dimension, Tensor, in_arena
-
-if TYPE_CHECKING:
-    from .jobs import JobList
+from ...codegen.formulas import Formula
+from ...graph.ops import reductions
+from ...schedules.lines.reducing import total_dtype
+from ...schedules.problem import Axis, Lines, count
+from ..problems import Loops, innermost
+from ..tensors import UNIT, Dimension, Tensor, in_arena
+from .context import Context, lowers
 
 _PART_ELEMENTS = 2**15  # that are worth a task
 _ENOUGH_LINES = 64  # for any threads
@@ -22,13 +18,21 @@ _ENOUGH_ACROSS, _LEAST_ROWS, _MOST_PARTS = 4096, 64, 256
 _ENOUGH_ITEMS = 16  # each of which is a task already
 
 
+@lowers(*reductions.OPS)
+def _along_an_axis(context: Context) -> None:
+    assert context.region.before
+    inputs = context.tensors(context.region.before.inputs)
+    LineJobs(context).add(inputs, context.epilogue_inputs, context.result)
+
+
 class LineJobs:
-    def __init__(self, jobs: JobList, name: str, region: Region, node: Value) -> None:
-        self.jobs, self.name, self.region, self.node = jobs, name, region, node
+    def __init__(self, context: Context) -> None:
+        self.jobs, self.name, self.region = context.jobs, context.name, context.region
+        self.node = node = context.node
         self.axis, self.plain = node.attributes["axis"], Formula((node.dtype,))
         settings = node.attributes
         self.kind, self.setting = (
-            settings.get("kind", node.op),
+            settings.get("kind", node.op.name),
             settings.get("blanks", settings.get("eps", "")),
         )
 
@@ -42,15 +46,15 @@ class LineJobs:
         like[axis] = next((length for length in lengths if not length.trivial), UNIT)
         inputs, extras = ([x.stretched(like) for x in tensors] for tensors in (inputs, extras))
         problem = self._problem(self.kind, before, after, [*inputs, *extras], result, axis)
-        fused = [member.op for member in region.members if member is not node]
+        fused = [member.op.name for member in region.members if member is not node]
         may_overflow = self.kind == "prod" and node.dtype.kind == "f"  # in a part, and not in the whole
-        if not self.jobs.choose(self.name, node.op, problem, region).winner.generated:
+        if not self.jobs.choose(self.name, node.op.name, problem, region).winner.generated:
             self._by_library(before, after, inputs, extras, result)
-        elif node.op == "reduce" and not may_overflow and (size := _part_size(problem)):
+        elif node.op is reductions.REDUCE and not may_overflow and (size := _part_size(problem)):
             self._in_parts(problem, inputs, result, size, fused)
         else:
             self.jobs.append(
-                self.name, node.op, problem, [*inputs, *extras, result], result, node, region, fused
+                self.name, node.op.name, problem, [*inputs, *extras, result], result, node, region, fused
             )
 
     def _problem(
@@ -58,7 +62,7 @@ class LineJobs:
     ) -> Lines:
         like, inputs = sources[0].dimensions, len(before.inputs)
         tensors = [*sources, result.stretched(like)]
-        reduces = self.node.op == "reduce"
+        reduces = self.node.op is reductions.REDUCE
         guide = max(range(inputs), key=lambda i: sum(map(bool, tensors[i].strides))) if reduces else -1
         line = Axis(like[axis].size, tuple(tensor.strides[axis] for tensor in tensors))
         others, outer = innermost(tensors, without=axis, guide=guide)
@@ -83,13 +87,13 @@ class LineJobs:
             target = target.having((*target.dimensions[: axis + 1], UNIT, *target.dimensions[axis + 2 :]))
             problem = self._problem(kind, whole.before, self.plain, sources, target, axis + 1)
             self.jobs.append(
-                f"{self.name}.parts", node.op, problem, [*sources, target], target, node, fused=fused
+                f"{self.name}.parts", node.op.name, problem, [*sources, target], target, node, fused=fused
             )
         problem = replace(
             self._problem(self.kind, Formula((dtype,)), Formula((dtype,)), [partial], result, axis),
             terms=whole.length,
         )
-        self.jobs.append(self.name, node.op, problem, [partial, result], result, node, self.region)
+        self.jobs.append(self.name, node.op.name, problem, [partial, result], result, node, self.region)
 
     def _by_library(
         self, before: Formula, after: Formula, inputs: list[Tensor], extras: list[Tensor], result: Tensor
@@ -102,7 +106,7 @@ class LineJobs:
         if after != self.plain or result.strides != source.strides:
             target = in_arena(node.dtype, result.dimensions)
         problem = self._problem(self.kind, self.plain, self.plain, [source], target, self.axis)
-        self.jobs.append(name, node.op, problem, [source, target], target, node, self.region)
+        self.jobs.append(name, node.op.name, problem, [source, target], target, node, self.region)
         if target is not result:
             self.jobs.pointwise(f"{name}.epilogue", after, [target, *extras], result, self.region.root)
 

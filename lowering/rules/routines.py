@@ -2,39 +2,34 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ..codegen.formulas import Formula, Step
-from ..graph import blas
-from ..graph.value import Value
-from ..schedules.problem import Pointwise, Product, Routine, Solve
-from ..strategy.libraries import routines
-from .fusion import Region
-from .problems import batch_axes, pointwise_of, product_of
-from .tensors import Tensor, holding, in_arena
+from ...codegen.formulas import Formula, Step
+from ...graph.ops.routines import AXPBY, DGMM, OPS, PRODUCTS, SYRK, TRSM
+from ...schedules.problem import Pointwise, Product, Routine, Solve
+from ...strategy.libraries import routines
+from ..problems import batch_axes, pointwise_of, product_of
+from ..tensors import Tensor, holding, in_arena
+from .context import Context, lowers
 
-if TYPE_CHECKING:
-    from .jobs import JobList
+
+@lowers(*OPS.values())
+def _routine(context: Context) -> None:
+    RoutineJobs(context).add()
 
 
 class RoutineJobs:
-    def __init__(
-        self,
-        jobs: JobList,
-        name: str,
-        region: Region,
-        node: Value,
-        operands: Sequence[Tensor],
-        result: Tensor,
-    ) -> None:
-        self.jobs, self.name, self.region, self.node, self.result = jobs, name, region, node, result
+    def __init__(self, context: Context) -> None:
+        self.jobs, self.name, self.region = context.jobs, context.name, context.region
+        self.node = node = context.node
+        self.result = result = context.result
+        operands = context.operands
         settings, count = node.attributes, node.attributes["inputs"]
         self.alpha, self.beta, self.triangle = settings["alpha"], settings["beta"], settings["triangle"]
         self.inputs = [x.stretched(result.dimensions[:-2], 2) for x in operands[:count]]
         self.factors, self.old = operands[count], operands[-1] if len(operands) > count + 1 else None
-        depth = self.inputs[0].shape[-1] if node.op in blas.PRODUCTS else 1
+        depth = self.inputs[0].shape[-1] if node.op in PRODUCTS else 1
         sizes, flags = (
             (result.shape[-2], result.shape[-1], depth),
             (
@@ -43,10 +38,10 @@ class RoutineJobs:
                 settings.get("right", False),
             ),
         )
-        self.routine = Routine(node.op, node.dtype, sizes, *flags)
+        self.routine = Routine(node.op.name, node.dtype, sizes, *flags)
 
     def add(self) -> None:
-        contest = self.jobs.choose(self.name, self.node.op, self.routine, self.region)
+        contest = self.jobs.choose(self.name, self.node.op.name, self.routine, self.region)
         if self.triangle:  # the other triangle must hold its value beforehand
             self.old = self._starting_from(self.old)
         if self.alpha == 0 or 0 in self.routine.sizes:  # libraries differ in what they then read and write
@@ -63,7 +58,7 @@ class RoutineJobs:
 
     def _append(self, problem: Routine, tensors: Sequence[Tensor], empty: bool = False) -> None:
         self.jobs.append(
-            self.name, self.node.op, problem, tensors, self.result, self.node, self.region, empty=empty
+            self.name, self.node.op.name, problem, tensors, self.result, self.node, self.region, empty=empty
         )
 
     def _starting_from(self, start: Tensor | None) -> Tensor:
@@ -96,13 +91,13 @@ class RoutineJobs:
         op, result, dtype = self.node.op, self.result, self.node.dtype
         formula, extras = self._scaling()
         work: Product | Pointwise | Solve
-        if op in blas.PRODUCTS:
+        if op in PRODUCTS:
             tensors = [*self.inputs, result, *extras]
             work = replace(
                 product_of(tensors, formula if formula.steps or self.triangle else None),
                 triangle=self.triangle,
             )
-        elif op == "trsm_batch":
+        elif op is TRSM:
             tensors = [*self.inputs, result, *extras]
             a, b, x = (tensor.matrix() for tensor in tensors[:3])
             exact = (
@@ -111,7 +106,7 @@ class RoutineJobs:
             flags = self.routine.triangle, self.routine.unit, bool(extras), exact
             work = Solve(result.shape[-2], result.shape[-1], a, b, x, batch_axes(tensors, 2), *flags)
         else:
-            if op == "dgmm_batch":
+            if op is DGMM:
                 formula = Formula((dtype, dtype), (Step("multiply", (0, 1), dtype),))
             tensors = [*(x.stretched(result.dimensions) for x in self.inputs), *extras, result]
             work = pointwise_of(formula, tensors)
@@ -119,13 +114,13 @@ class RoutineJobs:
 
     def _by_library(self) -> None:
         op, dtype, result = self.node.op, self.node.dtype, self.result
-        inputs = self.inputs[: 1 if op in ("syrk_batch", "trsm_batch") else None]
-        start = self.inputs[1] if op == "trsm_batch" else self.old
+        inputs = self.inputs[: 1 if op in (SYRK, TRSM) else None]
+        start = self.inputs[1] if op is TRSM else self.old
         if not routines.can_address(self.routine, len(inputs), result.matrix(), None):
             self.result = in_arena(dtype, result.dimensions)
         if self.beta == 0 and op in (
-            *blas.PRODUCTS,
-            "axpby",
+            *PRODUCTS,
+            AXPBY,
         ):  # some libraries multiply by it, which keeps a NaN
             zero = holding(np.zeros((), dtype))
             self.jobs.pointwise(

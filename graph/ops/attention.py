@@ -7,32 +7,32 @@ is its last operand.
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ..core.dtypes import FLOAT32, HALVES, DType, promoted, widened
-from ..core.errors import ArgumentError, DTypeError, ShapeError
-from ..core.sizes import Shape, show
-from ..core.symbols import Size
-from . import layout, lines, pointwise, products
-from .value import Parameter, Value
+from ...core.dtypes import FLOAT32, HALVES, Array, DType, promoted, widened
+from ...core.errors import ArgumentError, DTypeError
+from ...core.sizes import Shape, show
+from ...core.symbols import Size
+from ..op import FLAG, NUMBER, Op, TensorType, expect
+from ..value import Parameter, Value
+from . import layout, pointwise, products, reductions
+
+if TYPE_CHECKING:
+    from ..samples import Sample
 
 
 def attention(
     q: Value, k: Value, v: Value, mask: Value | None, causal: bool, scale: float | Parameter | None
 ) -> Value:
-    what = f"attention of {show(q.shape)}, {show(k.shape)} and {show(v.shape)}"
+    what = _described(q, k, v)
     stored = promoted(q.dtype, k.dtype, v.dtype)
     dtype = widened(stored)
     if dtype.kind != "f" or (mask is not None and widened(mask.dtype).kind not in "bf"):
         got = dtype if dtype.kind != "f" or mask is None else f"a mask of {mask.dtype}"
         raise DTypeError(f"{what}: it takes floats, and a mask of bool or float; got {got}")
-    if min(q.ndim, k.ndim, v.ndim) < 2:
-        raise ShapeError(f"{what}: each needs at least the axes [length, depth]")
-    depth = q.graph.same(q.shape[-1], k.shape[-1], what, "the depths of q and k must be equal")
-    if not isinstance(depth, int) or not isinstance(v.shape[-1], int) or not depth:
-        raise ShapeError(f"{what}: the depths must be numbers, from 1 up")
+    depth = _depth(what, q, k, v)
     if not (scale is None or isinstance(pointwise.like(scale), int | float | np.floating)) or causal not in (
         False,
         True,
@@ -61,7 +61,29 @@ def is_read_as(stored: DType, dtype: DType) -> bool:
 
 
 def node(q: Value, k: Value, v: Value, masks: Sequence[Value], **attributes: Any) -> Value:
-    what = f"attention of {show(q.shape)}, {show(k.shape)} and {show(v.shape)}"
+    return q.graph.add(ATTENTION, q, k, v, *masks, what=_described(q, k, v), **attributes)
+
+
+def _described(q: Value, k: Value, v: Value) -> str:
+    return f"attention of {show(q.shape)}, {show(k.shape)} and {show(v.shape)}"
+
+
+def _depth(what: str, q: Value, k: Value, v: Value) -> int:
+    expect(min(q.ndim, k.ndim, v.ndim) > 1, what, "each needs at least the axes [length, depth]")
+    depth = q.graph.same(q.shape[-1], k.shape[-1], what, "the depths of q and k must be equal")
+    are_known = isinstance(depth, int) and isinstance(v.shape[-1], int)
+    expect(are_known and depth, what, "the depths must be numbers, from 1 up")
+    return int(depth)
+
+
+def _infer(what: str, q: Value, k: Value, v: Value, *others: Value, scale: Any, **_: Any) -> TensorType:
+    dtype = widened(q.dtype)
+    masks = others[:-1] if scale is None else others
+    expect(scale is not None or (others[-1].shape, others[-1].dtype) == ((), dtype), what, "it needs a scale")
+    expect(dtype.kind == "f" and all(is_read_as(x.dtype, dtype) for x in (q, k, v)), what, "it takes floats")
+    mask_dtypes = [mask.dtype for mask in masks]
+    expect(mask_dtypes in ([], [bool], [dtype], [bool, dtype]), what, "it does not take these masks")
+    _depth(what, q, k, v)
     keys = q.graph.same(k.shape[-2], v.shape[-2], what, "the lengths of k and v must be equal")
     groups = group_size(q.shape, k.shape, v.shape)
     batches = [q.shape[:-2], *((*x.shape[:-3], 1) if groups > 1 else x.shape[:-2] for x in (k, v))]
@@ -70,9 +92,35 @@ def node(q: Value, k: Value, v: Value, masks: Sequence[Value], **attributes: Any
     )
     for mask in masks:
         layout.check_broadcasts(mask, (*batch, q.shape[-2], keys), f"{what}: the mask of {show(mask.shape)}")
-    return q.graph.add(
-        "attention", (q, k, v, *masks), (*batch, q.shape[-2], v.shape[-1]), widened(q.dtype), **attributes
-    )
+    return (*batch, q.shape[-2], v.shape[-1]), dtype
+
+
+def _attended(
+    node: Value,
+    q: Array,
+    k: Array,
+    v: Array,
+    *others: Array,
+    scale: float | None,
+    causal: bool,
+    hidden: float,
+    blanks: str,
+) -> Any:
+    if min(q.ndim, k.ndim, v.ndim) > 2 and 1 < k.shape[-3] < q.shape[-3]:
+        k, v = (np.repeat(x, q.shape[-3] // k.shape[-3], -3) for x in (k, v))
+    masks = list(others)
+    scores = q @ k.mT * (masks.pop() if scale is None else scale)
+    for mask in masks:
+        if mask.dtype == bool:
+            scores = np.where(mask, scores, hidden)
+        else:  # a huge mask swallows the scores in the node's own precision
+            scores = (scores + mask).astype(node.dtype).astype(float)
+    if causal:
+        scores = np.where(np.tri(scores.shape[-2], scores.shape[-1]) > 0, scores, -np.inf)
+    weights = reductions.softmax_of_array(scores, -1, blanks)
+    if blanks != "empty" or np.isfinite(v).all():
+        return weights @ v
+    return np.where(scores[..., None] == -np.inf, 0, weights[..., None] * v[..., None, :, :]).sum(-2)
 
 
 def group_size(q: Sequence[Size], k: Sequence[Size], v: Sequence[Size]) -> int:
@@ -97,10 +145,10 @@ def grouped_shape(shape: Shape, heads: Size, groups: int) -> Shape:
     return (*shape[:-3], *((heads // groups, groups) if shape[-3] == heads else (shape[-3], 1)), *shape[-2:])
 
 
-def spelled_out(
-    operands: Sequence[Value], scale: float | None, causal: bool, hidden: float, blanks: str
-) -> list[Value]:
-    """The same as two products round a softmax. Gives the scores, the weights and the result."""
+def _decomposed(
+    name: str, *operands: Value, scale: float | None, causal: bool, hidden: float, blanks: str
+) -> Value:
+    """Two products round a softmax."""
     groups = group_size(*(value.shape for value in operands[:3]))
     heads = operands[0].shape[-3] if groups > 1 else 1
     q, k, v, *masks = (layout.reshape(x, grouped_shape(x.shape, heads, groups)) for x in operands)
@@ -112,15 +160,12 @@ def spelled_out(
     if causal:
         rows, columns = (q.graph.range(0, size, 1) for size in scores.shape[-2:])
         scores = pointwise.apply("where", rows[:, None] >= columns, scores, -math.inf)
-    weights = lines.softmax(scores, -1, blanks)
+    weights = reductions.softmax(scores, -1, blanks)
     result = (
         _weighted_sum(weights, v) if (masks or causal) and blanks == "empty" else products.matmul(weights, v)
     )
-    return [
-        product,
-        weights,
-        result if groups == 1 else layout.reshape(result, (*result.shape[:-4], heads, *result.shape[-2:])),
-    ]
+    q.graph.labels |= {product: f"{name}.scores", weights: f"{name}.weights"}
+    return result if groups == 1 else layout.reshape(result, (*result.shape[:-4], heads, *result.shape[-2:]))
 
 
 def _weighted_sum(weights: Value, v: Value) -> Value:
@@ -130,3 +175,19 @@ def _weighted_sum(weights: Value, v: Value) -> Value:
     others = pointwise.apply("where", is_finite, 0, v)
     sees_one = ((weights != 0) & ~is_finite.min(-1)[..., None, :]).max(-1, keepdims=True)
     return result + pointwise.apply("where", sees_one, others.sum(-2, keepdims=True), 0)
+
+
+def _sample(s: Sample) -> Value:
+    q, k, v = (s.numbers(shape) for shape in ((4, 9, 8), (2, 11, 8), (2, 11, 6)))
+    return attention(q, k, v, s.numbers((11,), bool), causal=True, scale=None)
+
+
+ATTENTION = Op(
+    "attention",
+    infer=_infer,
+    reference=_attended,
+    samples=[_sample],
+    attributes={"scale": NUMBER | None, "causal": FLAG, "hidden": NUMBER, "blanks": reductions.BLANKS},
+    decompose=_decomposed,
+    is_for_libraries=True,
+)

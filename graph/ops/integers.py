@@ -5,12 +5,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from ..core.dtypes import BYTES, FLOAT32, INT32, INT64, DType, as_dtype, widened
-from ..core.errors import DTypeError
-from ..core.sizes import Shape, show
+from ...core.dtypes import BYTES, FLOAT32, INT32, INT64, DType, as_dtype, widened
+from ...core.errors import DTypeError
+from ...core.sizes import Shape, show
+from ..ir import Graph
+from ..value import Value
 from . import layout, pointwise, products
-from .ir import Graph
-from .value import Value
 
 
 def integer_matmul(a: Value, b: Value, a_zero_point: Any = 0, b_zero_point: Any = 0) -> Value:

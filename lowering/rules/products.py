@@ -2,31 +2,41 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
 import numpy as np
 
-from ..codegen.dot import SHORT_WEIGHT
-from ..codegen.formulas import Formula, Step
-from ..core.dtypes import FLOAT32, HALVES, INT8, INT32, DType
-from ..core.packing import Scaling
-from ..graph.value import Value
-from ..strategy.selection import Contest
-from .fusion import Region
-from .problems import product_of
-from .tensors import Dimension, Tensor, holding, in_arena
-
-if TYPE_CHECKING:
-    from .jobs import JobList
+from ...codegen.dot import SHORT_WEIGHT
+from ...codegen.formulas import Formula, Step
+from ...core.dtypes import FLOAT32, HALVES, INT8, INT32, DType
+from ...core.packing import Scaling
+from ...graph.ops.products import BATCH_MATMUL
+from ...strategy.selection import Contest
+from ..problems import product_of
+from ..tensors import Dimension, Tensor, holding, in_arena
+from .context import Context, lowers
 
 # Threads cannot share a small result without each reading a whole operand, so they share its sum.
 PARTS, _LEAST_PART, _SMALL_RESULT, _LEAST_BYTES = 8, 1024, 64 * 64, 2**19
 
 
+@lowers(BATCH_MATMUL)
+def lower_product(context: Context) -> None:
+    c, attributes = context.result, context.node.attributes
+    a, b = context.operands
+    a = a.transposed() if attributes.get("transpose_a") else a
+    b = b.transposed() if attributes.get("transpose_b") else b
+    batch = c.dimensions[:-2]
+    extras = [x.stretched(c.dimensions) for x in context.epilogue_inputs]
+    ProductJobs(context, a.stretched(batch, 2), b.stretched(batch, 2)).add(extras, c)
+
+
 class ProductJobs:
-    def __init__(self, jobs: JobList, name: str, region: Region, node: Value, a: Tensor, b: Tensor) -> None:
+    def __init__(self, context: Context, a: Tensor, b: Tensor) -> None:
         """The operands are as they are multiplied, with the result's batch."""
-        self.jobs, self.name, self.region, self.node, self.a, self.b = jobs, name, region, node, a, b
+        self.jobs, self.name, self.region = context.jobs, context.name, context.region
+        self.node = node = context.node
+        self.a, self.b = a, b
         self.weights, self.scaling, self.short = weights(b), scaling(b, node.dtype), _is_short(b, node.dtype)
 
     def add(self, extras: list[Tensor], c: Tensor) -> None:
@@ -62,7 +72,7 @@ class ProductJobs:
         known = product_of(tensors, epilogue)
         if tensors[1] is self.b:  # and not a part of it
             known = replace(known, weights=self.weights, scaling=self.scaling, short=self.short)
-        return self.jobs.choose(self.name, self.node.op, known, self.region)
+        return self.jobs.choose(self.name, self.node.op.name, known, self.region)
 
     def _append(self, name: str, tensors: Sequence[Tensor], epilogue: Formula | None = None) -> None:
         empty, fused = 0 in tensors[2].shape or not tensors[0].shape[-1], epilogue.ops if epilogue else []
@@ -70,13 +80,13 @@ class ProductJobs:
 
     def _is_free(self, bare: Contest) -> bool:
         """Whether it may be computed as other jobs."""
-        return bare.winner.generated and not bare.forced and self.node.op == "batch_matmul"
+        return bare.winner.generated and not bare.forced and self.node.op is BATCH_MATMUL
 
     def _is_long(self, bare: Contest) -> bool:
         """It depends on the shapes alone, as the order of a sum must."""
         product = bare.problem.arranged()
         m, n, k = product.m, product.n, product.k
-        free = self._is_free(bare) and not bare.winner.name.endswith(".packed")
+        free = self._is_free(bare) and not bare.winner.packs_weights
         small = product.batch in (1, 3) and 0 < m * n <= _SMALL_RESULT
         long = k >= max(PARTS * _LEAST_PART, 16 * max(m, n))
         return free and small and long and k * (m + n) * product.dtype.itemsize >= _LEAST_BYTES

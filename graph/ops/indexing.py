@@ -5,14 +5,16 @@ from typing import Any
 
 import numpy as np
 
-from ..core.dtypes import promoted
-from ..core.errors import ArgumentError, DTypeError, ShapeError
-from ..core.sizes import MAX_ELEMENTS, as_shape, show
-from ..core.symbols import Size, Symbol, greatest, least, quotient, surely_at_least
+from ...core.dtypes import Array, promoted
+from ...core.errors import ArgumentError, DTypeError, OutOfRangeError, ShapeError
+from ...core.sizes import MAX_ELEMENTS, as_shape, show
+from ...core.symbols import Size, Symbol, greatest, least, quotient, surely_at_least
+from ..op import FLAG, Op, TensorType, expect
+from ..value import Value, numpy_function
 from . import layout, pointwise
-from .value import Value
 
 
+@numpy_function("__getitem__")
 def subscript(x: Value, key: Any) -> Value:
     """NumPy's basic indexing, or one array of indices by itself."""
     if isinstance(key, Value | np.ndarray | list):
@@ -43,7 +45,7 @@ def subscript(x: Value, key: Any) -> Value:
             ranges.append((start, 1, 1))
     starts, shape, steps = (tuple(entry[part] for entry in ranges) for part in range(3))
     if shape != x.shape or any(starts) or any(step != 1 for step in steps):
-        x = x.graph.add("slice", (x,), shape, x.dtype, starts=starts, steps=steps)
+        x = x.graph.add(layout.SLICE, x, shape=shape, starts=starts, steps=steps)
     return layout.view(x, axes)
 
 
@@ -98,23 +100,48 @@ def _forwards(x: Value, size: Size, first: Any, last: Any, step: int) -> tuple[S
     return greatest(start, 0), greatest(quotient(taken + step - 1, step), 0)
 
 
+def _infer_gather(what: str, x: Value, *indices: Value, axis: int, aligned: bool) -> TensorType:
+    first, last = indices[0], axis + len(indices)
+    expect(0 <= axis < last <= x.ndim, what, "there are more indices than axes")
+    for index in indices:
+        if index.dtype.kind not in "iu":
+            raise DTypeError(f"indices must be integers, got {index.dtype}")
+        for size, other in zip(index.shape, first.shape, strict=True):
+            x.graph.require(size, "==", other, f"{what}: the indices must have one shape")
+    for size, other in zip(x.shape[:axis], first.shape[:axis], strict=True) if aligned else ():
+        x.graph.same(size, other, what, "the other axes must be equal")
+    leading = () if aligned else x.shape[:axis]
+    return as_shape((*leading, *first.shape, *x.shape[last:]), what), x.dtype
+
+
+def _gathered(node: Value, x: Array, *indices: Array, axis: int, aligned: bool) -> Any:
+    for index, size in zip(indices, x.shape[axis:], strict=False):
+        for bad in index[(index < -size) | (index >= size)][:1]:
+            raise OutOfRangeError.of(node.graph.names()[node], int(bad), size)
+    leading = np.indices(indices[0].shape, sparse=True)[:axis] if aligned else (slice(None),) * axis
+    key: Any = (*leading, *indices, ...)
+    return x[key]
+
+
+GATHER = Op(
+    "gather",
+    infer=_infer_gather,
+    reference=_gathered,
+    samples=[
+        lambda s: take(s.numbers((4, 70)), s.numbers((9,), "int64") - 2, 0),
+        lambda s: take_along_axis(s.numbers((3, 5)), s.numbers((3, 2), "int32")),
+    ],
+    attributes={"axis": int, "aligned": FLAG},
+)
+
+
 def gather(x: Value, indices: Sequence[Value], axis: int, aligned: bool = False) -> Value:
     """Indexes as many axes from `axis` on as there are index tensors, which have one shape.
 
     The indices' axes replace those. With `aligned`, their first `axis` axes run along with x's.
     """
-    for index in indices:
-        if index.dtype.kind not in "iu":
-            raise DTypeError(f"indices must be integers, got {index.dtype}")
     what = f"gather from {show(x.shape)} by {show(indices[0].shape)}"
-    if axis + len(indices) > x.ndim:
-        raise ShapeError(f"{what}: there are more indices than axes")
-    for size, other in zip(x.shape[: axis * aligned], indices[0].shape, strict=False):
-        x.graph.same(size, other, what, "the other axes must be equal")
-    shape = as_shape(
-        (*x.shape[: 0 if aligned else axis], *indices[0].shape, *x.shape[axis + len(indices) :]), what
-    )
-    return x.graph.add("gather", (x, *indices), shape, x.dtype, axis=axis, aligned=aligned)
+    return x.graph.add(GATHER, x, *indices, what=what, axis=axis, aligned=aligned)
 
 
 def take(x: Value, indices: Value, axis: int | None = None) -> Value:
@@ -134,21 +161,39 @@ def take_along_axis(x: Value, indices: Value, axis: int = -1) -> Value:
     return layout.swap_axes(gather(x, [indices], x.ndim - 1, aligned=True), axis, -1)
 
 
-def concat(pieces: Sequence[Value], axis: int = 0) -> Value:
-    first, what = pieces[0], f"concat of {', '.join(show(piece.shape) for piece in pieces[:8])}"
-    axis, dtype = layout.as_axis(axis, first.ndim, what), promoted(*{piece.dtype for piece in pieces})
+def _infer_concat(what: str, first: Value, *others: Value, axis: int) -> TensorType:
+    expect(0 <= axis < first.ndim, what, "it has no such axis")
     shape: list[Any] = list(first.shape)
-    for piece in pieces[1:]:
-        if piece.ndim != first.ndim:
-            raise ShapeError(f"{what}: the ranks must be equal")
-        shape = [
-            size + other
-            if position == axis
-            else first.graph.same(size, other, what, "the other axes must be equal")
-            for position, (size, other) in enumerate(zip(shape, piece.shape, strict=True))
-        ]
-    operands = tuple(pointwise.cast(piece, dtype) for piece in pieces)
-    return first.graph.add("concat", operands, as_shape(shape, what), dtype, axis=axis)
+    for piece in others:
+        expect(piece.ndim == first.ndim, what, "the ranks must be equal")
+        expect(piece.dtype == first.dtype, what, "the dtypes must be equal")
+        for position, size in enumerate(piece.shape):
+            if position == axis:
+                shape[position] += size
+            else:
+                shape[position] = first.graph.same(
+                    shape[position], size, what, "the other axes must be equal"
+                )
+    return as_shape(shape, what), first.dtype
+
+
+CONCAT = Op(
+    "concat",
+    infer=_infer_concat,
+    reference=lambda _, *pieces, axis: np.concatenate(pieces, axis),
+    samples=[
+        lambda s: concat([s.numbers((2, 5)), s.numbers((3, 5))], 0),
+        lambda s: concat([s.numbers((7, 1)), s.numbers((7, 1))], 1),
+    ],
+    attributes={"axis": int},
+)
+
+
+def concat(pieces: Sequence[Value], axis: int = 0) -> Value:
+    what = f"concat of {', '.join(show(piece.shape) for piece in pieces[:8])}"
+    axis = layout.as_axis(axis, pieces[0].ndim, what)
+    dtype = promoted(*{piece.dtype for piece in pieces})
+    return pieces[0].graph.add(CONCAT, *(pointwise.cast(x, dtype) for x in pieces), what=what, axis=axis)
 
 
 def with_slice(x: Value, starts: Sequence[int], steps: Sequence[int], new: Value) -> Value:

@@ -13,12 +13,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..core.dtypes import FLOAT32, SHORT_FLOATS, DType, promoted
-from ..core.errors import ArgumentError, ShapeError
-from ..core.sizes import MAX_ELEMENTS, MAX_RANK, show
-from ..core.symbols import Size
+from ...core.dtypes import FLOAT32, SHORT_FLOATS, DType, promoted
+from ...core.errors import ArgumentError, ShapeError
+from ...core.sizes import MAX_ELEMENTS, MAX_RANK, show
+from ...core.symbols import Size
+from ..value import Value
 from . import layout, pointwise, products
-from .value import Value
 
 MAX_OPERANDS = 64
 _TYPICAL_SIZE = 128  # for choosing an order where a size is named
@@ -137,10 +137,10 @@ def _diagonals(what: str, term: Term) -> Term:
     labels, x = term
     for second in reversed(range(len(labels))):
         if (first := labels.index(labels[second])) < second:
-            size = x.graph.same(
-                x.shape[first], x.shape[second], what, f"the sizes of {labels[first]!r} must be equal"
+            x = x.graph.add(
+                layout.DIAGONAL, x, what=f"{what}, at {labels[first]!r}", first=first, second=second
             )
-            labels, x = labels[:second] + labels[second + 1 :], layout.diagonal(x, first, second, size)
+            labels = labels[:second] + labels[second + 1 :]
     return Term(labels, x)
 
 
@@ -190,7 +190,7 @@ def _contract(a: Term, b: Term, kept: str, wanted: str | None, dtype: DType) -> 
     product = products.matmul(a.arranged([*batch, rows, inner]), b.arranged([*batch, inner, columns]), short)
     shape = (*product.shape[:-2], *map(a.size, rows), *map(b.size, columns))
     result = Term("".join(batch) + rows + columns, product.reshape(shape)).arranged(order)
-    return Term(order, result if wanted is not None else layout.preferred_order(result))
+    return Term(order, result if wanted is not None else result.graph.add(layout.ORDERED, result))
 
 
 def _natural_order(larger: str, smaller: str, inner: str) -> str:

@@ -1,27 +1,20 @@
 """The BLAS routines, as functions from their operands and their output's old value to its new one.
 
-A general product is spelled out in plain nodes. Each of the others is a node of its own, which a library can
-serve. Its operands are its inputs, then [alpha, beta], then the old value if that is needed. Transposes, and
-the right side, are views.
+A general product is spelled out in plain nodes. Each of the others is one of the ops in `routines.py`.
+Transposes, and the right side, are views.
 """
 
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..core.dtypes import FLOAT32, FLOAT64, HALVES, INT32, DType, listed, promoted
-from ..core.errors import ArgumentError, DTypeError, ShapeError
-from ..core.sizes import Shape, show
+from ...core.dtypes import FLOAT32, FLOAT64, HALVES, INT32, DType, listed, promoted
+from ...core.errors import ArgumentError, DTypeError, ShapeError
+from ...core.sizes import Shape, show
+from ..value import Value
 from . import integers, layout, pointwise, products
-from .value import Value
+from .routines import FLOATS, LOWER, OPS, UPPER
 
-FLOATS = tuple(map(np.dtype, ("float32", "float64", "complex64", "complex128")))
-PRODUCTS, SCALINGS = (
-    ("gemv_batch", "syrk_batch", "gemmt"),
-    ("dgmm_batch", "axpy_batch", "axpby", "copy_batch"),
-)
-OPS = frozenset({*PRODUCTS, *SCALINGS, "trsm_batch"})
-LOWER, UPPER = 1, -1
 _CHOICES = {"trans": ("n", "t", "c"), "uplo": ("lower", "upper"), "side": ("left", "right")}
 
 
@@ -132,16 +125,8 @@ class Call:
         self._check_beta(special, old)
         olds = [old] if old is not None and (special.beta != 0 or triangle) else []
         operands = (*(x.astype(self.dtype) for x in inputs), self.factors, *olds)
-        return self.graph.add(
-            self.routine,
-            operands,
-            shape,
-            self.dtype,
-            inputs=len(inputs),
-            **special._asdict(),
-            triangle=triangle,
-            **more,
-        )
+        settings = {"inputs": len(inputs), **special._asdict(), "triangle": triangle, **more}
+        return self.graph.add(OPS[self.routine], *operands, what=self.what, shape=shape, **settings)
 
     def _check_beta(self, special: Special, old: Value | None) -> None:
         if old is None and special.beta != 0:
@@ -207,7 +192,6 @@ def gemv_batch(a: Value, x: Value, factors: Value, y: Value | None, special: Spe
         )
     call = Call("gemv_batch", factors, y, ("a", a, 2), ("x", x, 1))
     a = call.operand(a, "trans", trans)
-    call.inner(a.shape[-1], x.shape[-1])
     shape = call.shape([a.shape[:-2], x.shape[:-1]], a.shape[-2:-1])
     return layout.squeeze(
         call.node([a, x[..., None]], None if y is None else y[..., None], (*shape, 1), special), -1
@@ -233,11 +217,9 @@ def gemmt(
 ) -> Value:
     call = Call("gemmt", factors, c, ("a", a, 2), ("b", b, 2))
     a, b = call.operand(a, "trans_a", trans_a), call.operand(b, "trans_b", trans_b)
-    call.inner(a.shape[-1], b.shape[-2])
     side = call.graph.same(a.shape[-2], b.shape[-1], call.what, "the result must be square")
-    return call.node(
-        [a, b], c, call.shape([a.shape[:-2], b.shape[:-2]], (side, side)), special, triangle("gemmt", uplo)
-    )
+    shape = call.shape([a.shape[:-2], b.shape[:-2]], (side, side))
+    return call.node([a, b], c, shape, special, triangle("gemmt", uplo))
 
 
 def trsm_batch(
@@ -245,13 +227,6 @@ def trsm_batch(
 ) -> Value:
     call = Call("trsm_batch", factors, b, ("a", a, 2), ("b", b, 2))
     right, held = choice("trsm_batch", "side", side) == "right", triangle("trsm_batch", uplo)
-    call.graph.same(a.shape[-2], a.shape[-1], call.what, "a must be square")
-    call.graph.same(
-        a.shape[-1],
-        b.shape[-1 if right else -2],
-        call.what,
-        f"a must fit b's {'columns' if right else 'rows'}",
-    )
     call.shape([a.shape[:-2]], b.shape[-2:])
     a, b = (x.mT if right else x for x in (call.operand(a, "trans", trans), b))
     held *= -1 if right != (choice("trsm_batch", "trans", trans) != "n") else 1
@@ -260,16 +235,8 @@ def trsm_batch(
 
 
 def dgmm_batch(a: Value, x: Value, factors: Value, c: Value | None, special: Special, side: Any) -> Value:
-    call, right = (
-        Call("dgmm_batch", factors, c, ("a", a, 2), ("x", x, 1)),
-        choice("dgmm_batch", "side", side) == "right",
-    )
-    call.graph.same(
-        x.shape[-1],
-        a.shape[-1 if right else -2],
-        call.what,
-        f"x must fit a's {'columns' if right else 'rows'}",
-    )
+    call = Call("dgmm_batch", factors, c, ("a", a, 2), ("x", x, 1))
+    right = choice("dgmm_batch", "side", side) == "right"
     shape = call.shape([a.shape[:-2], x.shape[:-1]], a.shape[-2:])
     return call.node([a, layout.expand_dims(x, -2 if right else -1)], None, shape, special, right=right)
 

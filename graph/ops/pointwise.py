@@ -5,18 +5,25 @@ another, the two implied casts cancel, so a fused chain rounds once.
 """
 
 import contextlib
+import functools
 import math
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from ..core.dtypes import FLOAT32, FLOAT64, SHORT_FLOATS, DType, as_dtype, limits, promoted, widened
-from ..core.errors import ArgumentError, DTypeError
-from ..core.sizes import show
-from ..core.symbols import Symbol
+from ...core.dtypes import FLOAT32, FLOAT64, SHORT_FLOATS, Array, DType, as_dtype, limits, promoted, widened
+from ...core.errors import ArgumentError, DTypeError
+from ...core.sizes import show
+from ...core.symbols import Symbol
+from ..op import FLAG, Op, TensorType, expect
+from ..value import UFUNCS, Parameter, Value, graph_of, numpy_function
 from . import layout
-from .value import Parameter, Value
+from .sources import CONSTANT, SIZES
+
+if TYPE_CHECKING:
+    from ..samples import Sample
 
 
 class Signature(NamedTuple):
@@ -45,20 +52,107 @@ SIGNATURES = {
     **_each("invert", Signature(1, "biu")),
     **_each("where", Signature(3, "biufc")),
 }
-OPS = frozenset({*SIGNATURES, "cast"})
+_BOOL = np.dtype(bool)
 SIMPLE_EXPONENTS = frozenset({0.5, 1, 2, 3, 4})  # a root, or a few multiplications
 # Like comparisons, these jump, so they must see their operands as they would be stored.
 _JUMPING = frozenset(
     ["floor_divide", "truncate_divide", "remainder", "fmod", "sign", "floor", "ceil", "rint"]
 )
 
+_erf, _erfc = (np.vectorize(function, otypes=[float]) for function in (math.erf, math.erfc))
+
+
+def _sigmoid(x: Array) -> Any:
+    return 1 / (1 + np.exp(-x))
+
+
+def _gated(x: Array, gate: Array) -> Any:
+    return np.where(gate == 0, 0, x * gate)  # the limit at -inf is 0
+
+
+def _truncate_divide(x: Array, y: Array) -> Any:
+    return np.trunc(x / y) if x.dtype.kind == "f" else (x - np.fmod(x, y)) // y
+
+
+def _power(x: Array, y: Array) -> Any:
+    """NumPy refuses negative powers of integers. They are rounded towards zero."""
+    if x.dtype.kind != "i":
+        return np.power(x, y)
+    return np.where(y < 0, (abs(x) == 1) * x ** (y & 1), x ** np.maximum(y, 0))
+
+
+_NOT_NUMPYS: dict[str, Callable[..., Any]] = {
+    "truncate_divide": _truncate_divide,
+    "power": _power,
+    "rint": np.round,
+    "relu": lambda x: np.maximum(x, 0),
+    "erf": _erf,
+    "sigmoid": _sigmoid,
+    "silu": lambda x: _gated(x, _sigmoid(x)),
+    "gelu": lambda x: _gated(x, _erfc(-x / math.sqrt(2)) / 2),
+    "gelu_tanh": lambda x: _gated(x, _sigmoid(2 * math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))),
+}
+REFERENCES = {name: _NOT_NUMPYS.get(name) or getattr(np, name) for name in SIGNATURES}
+
+
+def _define(name: str, signature: Signature) -> Op:
+    arity, kinds, gives_bool = signature
+
+    def infer(what: str, *operands: Value) -> TensorType:
+        dtype = operands[-1].dtype
+        wanted = [_BOOL, dtype, dtype] if name == "where" else [dtype] * arity
+        is_computed = dtype.kind in kinds and dtype == widened(dtype)
+        expect(is_computed and [x.dtype for x in operands] == wanted, what, "it does not take these dtypes")
+        shape = layout.broadcast_shape(operands[0].graph, [x.shape for x in operands], what)
+        return shape, _BOOL if gives_bool else dtype
+
+    def sample(s: Sample, by_rows: bool) -> Value:
+        dtype = "float32" if "f" in kinds else "int32"
+        others = (s.numbers((48,), dtype) for _ in range(arity - 1))
+        first = s.numbers((3, 7, 48), dtype, by_rows)
+        return s.graph.add(OPS[name], cast(first, bool) if name == "where" else first, *others)
+
+    return Op(
+        name,
+        infer=infer,
+        reference=lambda _, *operands: REFERENCES[name](*operands),
+        samples=[functools.partial(sample, by_rows=by_rows) for by_rows in (True, False)],
+        is_pointwise=True,
+    )
+
+
+OPS = {name: _define(name, signature) for name, signature in SIGNATURES.items()}
+
+
+def _infer_cast(what: str, x: Value, *, dtype: DType, implied: bool = False) -> TensorType:
+    if x.dtype.kind == "c" and dtype.kind != "c":
+        raise DTypeError(f"a cast from {x.dtype} to {dtype} would lose the imaginary part")
+    return x.shape, dtype
+
+
+def _converted(node: Value, x: Array, *, dtype: DType, implied: bool = False) -> Any:
+    """Floats saturate on their way to integers, and NaN becomes 0."""
+    if x.dtype.kind != "f" or widened(dtype).kind not in "iu":
+        return x
+    low, high = limits(dtype)
+    inside = np.where((x > low) & (x < high), x, 0).astype(widened(dtype))
+    return np.where(x >= high, high, np.where(x <= low, low, inside))
+
+
+CAST = Op(
+    "cast",
+    infer=_infer_cast,
+    reference=_converted,
+    samples=[lambda s: (s.numbers((40,)) * 99.5).astype("int8"), lambda s: s.numbers((40,), "float16") / 3],
+    optional_attributes={"implied": FLAG},
+    declared=("dtype",),
+    is_pointwise=True,
+)
+
 
 def apply(op: str, *operands: Any) -> Value:
     """At least one operand is a value. Python's numbers take the others' dtype, as in NumPy."""
-    signature, graph = (
-        SIGNATURES[op],
-        next(operand.graph for operand in operands if isinstance(operand, Value)),
-    )
+    signature, graph = SIGNATURES[op], graph_of(*operands)
     if len(operands) != signature.arity:
         raise ArgumentError(f"{op} takes {signature.arity} operands, got {len(operands)}")
     condition = [cast(graph.lift(operands[0]), bool)] if op == "where" else []
@@ -82,13 +176,13 @@ def apply(op: str, *operands: Any) -> Value:
             for item in given
         ),
     ]
-    shapes = [value.shape for value in values]
-    shape = layout.broadcast_shape(graph, shapes, f"{op} of {' and '.join(map(show, shapes))}")
-    if op == "power" and shape == values[0].shape and (simpler := _simple_power(*values)) is not None:
+    if op == "power" and (simpler := _simple_power(*values)) is not None:
         return narrow(simpler, stored)
-    if signature.gives_bool:
-        return graph.add(op, tuple(values), shape, np.dtype(bool))
-    return narrow(graph.add(op, tuple(values), shape, dtype), stored)
+    what = f"{op} of {' and '.join([show(value.shape) for value in values])}"
+    return narrow(graph.add(OPS[op], *values, what=what), stored)
+
+
+UFUNCS.update({name: functools.partial(apply, name) for name in SIGNATURES})
 
 
 def widen(x: Value) -> Value:
@@ -100,7 +194,7 @@ def narrow(x: Value, dtype: DType) -> Value:
     """The result of arithmetic on operands of this dtype."""
     if dtype not in SHORT_FLOATS or x.dtype != FLOAT32:
         return x
-    return x.graph.add("cast", (x,), x.shape, dtype, implied=True)
+    return x.graph.add(CAST, x, dtype=dtype, implied=True)
 
 
 def saturate(x: Value, dtype: DType) -> Value:
@@ -137,13 +231,12 @@ def _beyond(given: Any, x: Any) -> int:
     return (given > np.iinfo(x.dtype).max) - (given < np.iinfo(x.dtype).min)
 
 
+@numpy_function("astype")
 def cast(x: Value, dtype: DTypeLike) -> Value:
     wanted = as_dtype(dtype, "astype")
-    if x.dtype.kind == "c" and wanted.kind != "c":
-        raise DTypeError(f"a cast from {x.dtype} to {wanted} would lose the imaginary part")
     if x.attributes.get("implied") and wanted == x.dtype:  # the user asks for this rounding
         (x,) = x.operands
-    return x if wanted == x.dtype else x.graph.add("cast", (x,), x.shape, wanted)
+    return x if wanted == x.dtype else x.graph.add(CAST, x, dtype=wanted)
 
 
 def clip(x: Value, low: Any = None, high: Any = None) -> Value:
@@ -176,25 +269,23 @@ def number(graph: Any, given: Any, dtype: DType) -> Value:
 
 def scalar(x: Value) -> Any:
     """The number that a constant of one element holds, through any views of it; else None."""
-    while x.op in ("view", "reshape", "broadcast"):
+    while x.op in (layout.VIEW, layout.RESHAPE, layout.BROADCAST):
         x = x.operands[0]
-    return (
-        x.attributes["load"]().item() if x.op == "constant" and all(size == 1 for size in x.shape) else None
-    )
+    return x.attributes["load"]().item() if x.op is CONSTANT and all(size == 1 for size in x.shape) else None
 
 
 def is_all(x: Value, number: object) -> bool:
     """Whether it is a constant, broadcast or not, whose every element is this number."""
-    while x.op == "broadcast":
+    while x.op is layout.BROADCAST:
         x = x.operands[0]
-    return x.op == "constant" and bool((x.attributes["load"]() == number).all())
+    return x.op is CONSTANT and bool((x.attributes["load"]() == number).all())
 
 
 def _is_size(operand: Any) -> bool:
     """A named size stands for a Python int."""
     return (
         isinstance(operand, Value)
-        and operand.op == "sizes"
+        and operand.op is SIZES
         and isinstance(operand.attributes["values"][0], Symbol)
         and not operand.ndim
     )
@@ -202,7 +293,7 @@ def _is_size(operand: Any) -> bool:
 
 def _simple_power(x: Value, exponent: Value) -> Value | None:
     known = scalar(exponent)
-    if known not in SIMPLE_EXPONENTS:
+    if known not in SIMPLE_EXPONENTS or exponent.ndim > x.ndim or math.prod(exponent.shape) != 1:
         return None
     if known == 0.5:
         return apply("sqrt", x)

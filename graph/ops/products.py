@@ -1,11 +1,12 @@
 """Products. All are `batch_matmul` nodes, which multiply the last two axes and broadcast the others."""
 
 import math
+from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from ..core.dtypes import (
+from ...core.dtypes import (
     BYTES,
     COMPUTED,
     FLOAT32,
@@ -13,19 +14,61 @@ from ..core.dtypes import (
     INT32,
     INT64,
     SHORT_FLOATS,
+    Array,
     DType,
     as_dtype,
     limits,
     promoted,
     widened,
 )
-from ..core.errors import ArgumentError, DTypeError, ShapeError
-from ..core.sizes import Shape, as_shape, show
-from ..core.symbols import Size
+from ...core.errors import ArgumentError, DTypeError, ShapeError
+from ...core.sizes import Shape, as_shape, show
+from ...core.symbols import Size
+from ..op import FLAG, Op, TensorType, expect
+from ..value import Value
 from . import layout, pointwise
-from .value import Value
 
-OPS = frozenset({"batch_matmul", "grouped_matmul", "segment_matmul"})
+
+def infer_product(
+    what: str, a: Value, b: Value, *, dtype: DType, transpose_a: bool = False, transpose_b: bool = False
+) -> TensorType:
+    """`dtype` is that of the sums."""
+    a_batch, m, k = matrices(a.shape, transpose_a)
+    b_batch, b_rows, n = matrices(b.shape, transpose_b)
+    a.graph.same(k, b_rows, what, "the summed sizes must be equal")
+    batch = layout.broadcast_shape(a.graph, (a_batch, b_batch), what, "batch sizes")
+    holds_operands = dtype.kind == "c" or "c" not in (a.dtype.kind, b.dtype.kind)
+    expect(dtype in COMPUTED and holds_operands, what, "it cannot sum in this dtype")
+    return as_shape((*batch, m, n), what), dtype
+
+
+def multiplied(
+    node: Value, a: Array, b: Array, *, dtype: DType, transpose_a: bool = False, transpose_b: bool = False
+) -> Any:
+    """NumPy has no fast product of integers, so small ones go through floats, which hold them exactly."""
+    a = (a.mT if transpose_a else a).astype(np.promote_types(a.dtype, dtype))
+    b = (b.mT if transpose_b else b).astype(np.promote_types(b.dtype, dtype))
+    if a.dtype.kind == b.dtype.kind == "i":
+        x, y = a.astype(float), b.astype(float)
+        if abs(x).max(initial=0) * abs(y).max(initial=0) * a.shape[-1] < 2**53:
+            return (x @ y).astype(np.int64)
+    return a @ b
+
+
+BATCH_MATMUL = Op(
+    "batch_matmul",
+    infer=infer_product,
+    reference=multiplied,
+    samples=[
+        lambda s: s.numbers((2, 1, 5, 9)) @ s.numbers((3, 9, 7)),
+        lambda s: dense(s.numbers((40, 33), "int8"), s.numbers((24, 33), "int8"), "int32"),
+    ],
+    attributes={"transpose_a": FLAG, "transpose_b": FLAG},
+    declared=("dtype",),
+    is_product=True,
+    is_for_libraries=True,
+    takes_epilogue=True,
+)
 
 
 def batch_matmul(
@@ -80,10 +123,7 @@ def _product(
     what = f"{op} of {describe_product(a, b, transpose_a, transpose_b)}"
     if not a.ndim or not b.ndim:
         raise ShapeError(f"{what}: an operand is a scalar, and needs at least one axis")
-    a_batch, m, k = matrices(a.shape if a.ndim > 1 else (1, *a.shape), transpose_a)
-    b_batch, b_rows, n = matrices(b.shape if b.ndim > 1 else (*b.shape, 1), transpose_b)
-    a.graph.same(k, b_rows, what, "the summed sizes must be equal")
-    shape = as_shape((*layout.broadcast_shape(a.graph, (a_batch, b_batch), what, "batch sizes"), m, n), what)
+    k = a.shape[-2 if transpose_a else -1]
     dtype = result_dtype(what, a.dtype, weight_dtype(b), out_dtype)
     sums = summed_in(a.dtype, b.dtype, dtype, k)
 
@@ -92,9 +132,8 @@ def _product(
         a if a.ndim > 1 else layout.view(a, (None, 0)),
         b if b.ndim > 1 else layout.view(b, (0, None)),
     )
-    result = a.graph.add(
-        "batch_matmul", operands, shape, sums, transpose_a=transpose_a, transpose_b=transpose_b
-    )
+    flags = {"transpose_a": transpose_a, "transpose_b": transpose_b}
+    result = a.graph.add(BATCH_MATMUL, *operands, what=what, dtype=sums, **flags)
     result = stored(result, dtype, asked=out_dtype is not None)
     added = {result.ndim - 2: a.ndim == 1, result.ndim - 1: b.ndim == 1}
     kept = [axis for axis in range(result.ndim) if not added.get(axis)]
