@@ -21,12 +21,9 @@ from stratagemm.core.errors import (
 )
 from stratagemm.core.packing import PackedWeights
 from stratagemm.core.target import Target
-from stratagemm.frontends import operators as _operators
-from stratagemm.frontends.dispatch import explain
-from stratagemm.frontends.neighbours import register_pool as _register_pool
-from stratagemm.frontends.neighbours import to_dlpack
-from stratagemm.frontends.onnx import from_onnx
-from stratagemm.frontends.operators import (
+from stratagemm.frontends.eager import operators as _operators
+from stratagemm.frontends.eager.dispatch import explain
+from stratagemm.frontends.eager.operators import (
     astype,
     attention,
     batch_matmul,
@@ -52,6 +49,9 @@ from stratagemm.frontends.operators import (
     take_along_axis,
     transpose,
 )
+from stratagemm.frontends.interop import register_pool as _register_pool
+from stratagemm.frontends.interop import to_dlpack
+from stratagemm.frontends.onnx import from_onnx
 from stratagemm.frontends.settings import get_num_threads, set_num_threads
 from stratagemm.frontends.tracing.jit import jit
 from stratagemm.frontends.weights import pack, pack_int4, quantize_int4

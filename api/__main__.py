@@ -1,3 +1,3 @@
-from stratagemm.frontends.cli import main
+from stratagemm.frontends.cli.commands import main
 
 main()

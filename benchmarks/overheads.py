@@ -23,7 +23,7 @@ import sweep
 
 import stratagemm as sg
 from stratagemm.core import timing
-from stratagemm.lowering.tuning.race import timed
+from stratagemm.lowering.tuning.node_tuning import timed
 
 
 def once(function, *arguments):

@@ -12,7 +12,7 @@ import graphs
 import numpy as np
 
 import stratagemm as sg
-from stratagemm.lowering.tuning.race import timed
+from stratagemm.lowering.tuning.node_tuning import timed
 
 SUITES = {**dict.fromkeys(cases.SUITES, cases), **dict.fromkeys(graphs.SUITES, graphs)}
 

@@ -61,7 +61,7 @@ class Kernel(Code):
     def emit(self, f: Function, frame: Frame) -> None: ...
 
     def emit_item(self, f: Function, addresses: list[Value], scratch: Value) -> None:
-        """One whole item, for a kernel that has no late numbers and is part of a chain."""
+        """One whole item, for a kernel that has no dynamic numbers and is part of a chain."""
         raise TypeError(f"{type(self).__name__} cannot be part of a chain")
 
     def ir(self, cpu: CPU) -> str:

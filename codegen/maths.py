@@ -1,7 +1,7 @@
 """Elementary functions on vectors of float32 or float64.
 
 Each is a range reduction and a polynomial, whose coefficients are worked out here from the function
-itself. Error bounds are in units of the type's epsilon; `tests/test_maths.py` holds them.
+itself. Error bounds are in units of the type's epsilon; `tests/schedules/test_maths.py` holds them.
 """
 
 import functools

@@ -6,22 +6,12 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from ..core import arrays, cpus
-from ..core.dtypes import (
-    BFLOAT16,
-    FLOAT32,
-    FLOAT64,
-    HALVES,
-    INT4,
-    INT8,
-    Array,
-    as_dtype,
-    widened,
-)
+from ..core.dtypes import BFLOAT16, FLOAT32, FLOAT64, HALVES, INT4, INT8, Array, as_dtype, widened
 from ..core.errors import ArgumentError, DTypeError, ShapeError
 from ..core.packing import PackedWeights, Parts, Scaling
 from ..core.sizes import show
 from ..runtime import workspace
-from ..schedules.blocking import packing_format
+from ..schedules.matmul.blocking import packing_format
 
 _BAND_ELEMENTS = 2**20  # quantised at a time, which bounds the temporary arrays
 

@@ -9,8 +9,8 @@ from ..core.sizes import show
 from ..graph.value import Value
 from ..runtime.dispatcher import Dispatcher
 from ..runtime.program import Program
-from . import linker
-from .planner import Known, Planner, Situation
+from .backends import linker
+from .planning.planner import Bindings, Planner, Specialization
 
 
 class GraphDispatcher(Dispatcher):
@@ -23,21 +23,21 @@ class GraphDispatcher(Dispatcher):
     def entry(self) -> Callable[..., Any]:
         if not self.planner.target.cpu.is_gpu:
             return self.new_entry()
-        from . import device_linker  # slow to import
+        from .backends import device_linker  # slow to import
 
-        return device_linker.entry(self, self.planner.target, self.situate)
+        return device_linker.entry(self, self.planner.target, self.bind_call)
 
     def check(self, inputs: Sequence[Array], outputs: Sequence[Array] | None) -> dict[str, int]:
         return bind_sizes(self.planner, inputs, outputs)
 
-    def situate(self, inputs: Sequence[Array], outputs: Sequence[Array] | None) -> tuple[Planner, Situation]:
+    def bind_call(self, inputs: Sequence[Array], outputs: Sequence[Array] | None) -> tuple[Planner, Bindings]:
         # A forced row may need exact strides, and must not wait for them.
-        known = Known.STRIDES if self.planner.forced else Known.GRAPH
+        known = Specialization.STRIDES if self.planner.forced else Specialization.GRAPH
         strides = [array.strides for array in (*inputs, *(outputs or ()))]
-        return self.planner, Situation(self.check(inputs, outputs), known, strides)
+        return self.planner, Bindings(self.check(inputs, outputs), known, strides)
 
     def build(self, inputs: Sequence[Array], outputs: Sequence[Array] | None, hot: bool) -> Program:
-        return self.linker.link(*self.situate(inputs, outputs), hot or self._steady)[1]
+        return self.linker.link(*self.bind_call(inputs, outputs), hot or self._steady)[1]
 
 
 def bind_sizes(planner: Planner, inputs: Sequence[Array], outputs: Sequence[Array] | None) -> dict[str, int]:

@@ -8,7 +8,7 @@ import warnings
 from ..core.errors import UnusedLibraryWarning
 from ..core.target import Target
 from ..strategy import table
-from .planner import Plan
+from .planning.planner import Plan
 
 
 def open_all(target: Target) -> None:
@@ -21,9 +21,9 @@ def warn_of_unused(target: Target, plan: Plan, whole_graph: bool = True) -> None
     idle = []
     for library in target.libs:
         reasons = [
-            job.contest.shown_rejection(row)
+            job.selection.shown_rejection(row)
             for job in plan.nodes()
-            for row in job.contest.rows
+            for row in job.selection.rows
             if row.provider == library
         ]
         if all(reasons) and (reasons or whole_graph):

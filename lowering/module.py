@@ -15,12 +15,15 @@ from ..graph.ir import Graph
 from ..graph.value import Value
 from ..runtime import loader
 from ..strategy.explanation import Explanation
-from . import explaining, forecast, libraries, linker, saving
+from . import libraries, saving
+from .backends import linker
 from .dispatching import GraphDispatcher
-from .planner import Planner
+from .inspection import explaining
+from .planning import warm_up
+from .planning.planner import Planner
 
 if TYPE_CHECKING:
-    from .profiling import Profile
+    from .inspection.profiling import Profile
 
 DEFAULT_BUDGET = 50.0
 
@@ -75,10 +78,10 @@ class Module:
         target, dispatcher, kernels = planner.target, GraphDispatcher(planner), dict[Code, None]()
         missing, on_gpu = target.cpu.missing_here(), target.cpu.is_gpu
         if on_gpu:
-            from . import device_linker  # slow to import
+            from .backends import device_linker  # slow to import
         if not on_gpu or (target.libs and device_linker.has_driver()):  # else the code can still be read
             libraries.open_all(target)
-        for number, (_, plan) in enumerate(forecast.likely_plans(planner, {})):
+        for number, (_, plan) in enumerate(warm_up.likely_plans(planner, {})):
             if number == 0:
                 libraries.warn_of_unused(target, plan)
             kernels |= dict.fromkeys(device_linker.kernels(plan, target) if on_gpu else linker.kernels(plan))
@@ -114,7 +117,7 @@ class Module:
 
     def profile(self, /, *inputs: Any, **named: Any) -> Profile:
         """The time of each step, once calls with these arrays are steady."""
-        from . import profiling
+        from .inspection import profiling
 
         if self.target.cpu.missing_here():
             self()

@@ -7,12 +7,15 @@ from ..codegen.kernel import Launch
 from ..core.cpus import CPU
 from ..core.target import Target
 from ..graph.ops import reductions, routines
-from ..schedules import blocking, chain, flat, gather, lanes, rows, small, solve
 from ..schedules.attention import single, strips
-from ..schedules.groups import drawing, filling
-from ..schedules.lines import kernel as lines
-from ..schedules.problem import Product, Routine, Solve
-from .row import GENERAL, GROUP_OPS, SPECIALISED, Row
+from ..schedules.common.problem import Product, Routine, Solve
+from ..schedules.elementwise import flat
+from ..schedules.grouped import drawing, filling
+from ..schedules.indexing import gather
+from ..schedules.linalg import solve
+from ..schedules.matmul import blocking, chain, lanes, rows, small
+from ..schedules.reduction import kernel as lines
+from .implementation import GENERAL, GROUP_OPS, SPECIALISED, Implementation
 
 
 def _row(
@@ -21,11 +24,11 @@ def _row(
     launch: Callable[[Any, CPU, int], Launch],
     rejects: Callable[[Any, CPU], str | None] = lambda *_: None,
     **capabilities: Any,
-) -> Row:
+) -> Implementation:
     def summary(problem: Any, target: Target) -> str:
         return f"{launch(problem, target.cpu, 1).kernel.summary()}, {target.cpu.vector_bytes * 8}-bit vectors"
 
-    return Row(
+    return Implementation(
         name,
         priority,
         lambda problem, target: rejects(problem, target.cpu),
@@ -51,11 +54,11 @@ _PRODUCTS = (
 )
 
 
-def _routine_row(op: str) -> Row:
+def _routine_row(op: str) -> Implementation:
     """A BLAS routine comes to a product, a solve or a formula, which runs as it would by itself."""
     solving, mapping = _row(op, GENERAL, solve.launch), _row(op, GENERAL, flat.launch)
 
-    def inner(routine: Routine, target: Target) -> Row:
+    def inner(routine: Routine, target: Target) -> Implementation:
         if isinstance(routine.work, Product):
             return next(row for row in _PRODUCTS if row.rejects(routine.work, target) is None)
         return solving if isinstance(routine.work, Solve) else mapping
@@ -65,7 +68,7 @@ def _routine_row(op: str) -> Row:
         assert callable(launch)
         return launch(routine.work, target, threads)
 
-    return Row(
+    return Implementation(
         f"{op}.llvm",
         GENERAL,
         lambda *_: None,

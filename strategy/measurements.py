@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from ..codegen.kernel import Launch
 from ..core.target import Target
 from ..runtime.program import CYCLES_PER_THREAD
-from .row import Row
+from .implementation import Implementation
 
 
 class Measurement(NamedTuple):
@@ -56,7 +56,7 @@ VARIATIONS = {
 
 
 @functools.cache
-def varied(row: Row, name: str) -> Row:
+def varied(row: Implementation, name: str) -> Implementation:
     if name not in VARIATIONS or not callable(launch := row.runs):
         return row
     variation = VARIATIONS[name]

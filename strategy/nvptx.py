@@ -9,10 +9,10 @@ from ..core import gpus
 from ..core.gpus import GPU
 from ..core.target import Target
 from ..graph.ops import reductions, routines
+from ..schedules.common.problem import Product, Routine, Solve
 from ..schedules.gpu import elements, lines, small, solve, tensor, tiled, warpgroups
 from ..schedules.gpu.worklists import Tiled
-from ..schedules.problem import Product, Routine, Solve
-from .row import GENERAL, GROUP_OPS, SPECIALISED, OnDevice, Row
+from .implementation import GENERAL, GROUP_OPS, SPECIALISED, Implementation, OnDevice
 
 Launcher = Callable[[Any, GPU], Grid]
 
@@ -41,8 +41,8 @@ _PRODUCTS: dict[str, tuple[int, Launcher, Callable[[Any], str | None]]] = {
 
 def _row(
     name: str, priority: int, launch: Launcher, rejects: Callable[[Any], str | None] = lambda _: None
-) -> Row:
-    return Row(
+) -> Implementation:
+    return Implementation(
         name,
         priority,
         lambda problem, _: rejects(problem),

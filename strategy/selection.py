@@ -11,23 +11,23 @@ from ..core.errors import SelectionError
 from ..core.gpus import GPU
 from ..core.target import LIBRARIES, Target
 from .explanation import Candidate
+from .implementation import Implementation, OnDevice
 from .measurements import Measurement, Record, varied
-from .row import OnDevice, Row
 
 if TYPE_CHECKING:
     from ..runtime.cuda.program import LibraryCall
 
 
 @functools.lru_cache(maxsize=64)
-def ranked(table: tuple[Row, ...], target: Target) -> dict[str, list[Row]]:
+def ranked(table: tuple[Implementation, ...], target: Target) -> dict[str, list[Implementation]]:
     """Each op's rows, best first: by priority, then by the order of `-libs`, then by the table's."""
-    libs, rows = target.libs, dict[str, list[Row]]()
+    libs, rows = target.libs, dict[str, list[Implementation]]()
     for row in sorted(table, key=lambda row: (-row.priority, (*libs, row.provider).index(row.provider))):
         rows.setdefault(row.op, []).append(row)
     return rows
 
 
-class Contest:
+class Selection:
     """The rows that compete for a problem, as `ranked` gives them, and the one that wins.
 
     Nodes with equal problems share one. `node` is the first of them, for errors.
@@ -37,9 +37,9 @@ class Contest:
         self,
         node: str,
         problem: Any,
-        rows: Sequence[Row],
+        rows: Sequence[Implementation],
         target: Target,
-        forced: Row | None,
+        forced: Implementation | None,
         record: Record | None = None,
     ) -> None:
         self.node, self.problem, self.rows, self.target, self.forced = node, problem, rows, target, forced
@@ -70,14 +70,14 @@ class Contest:
         """Whether a row that cannot serve as things are did better in tuning."""
         return bool(self.record) and min(self.rows, key=self._rank).name != self.winner.name
 
-    def _rank(self, row: Row) -> tuple[bool, float]:
+    def _rank(self, row: Implementation) -> tuple[bool, float]:
         seconds, _, objection = self.record.get(row.name, Measurement(None))
         return bool(objection or not seconds), seconds or math.inf
 
-    def _seconds(self, row: Row) -> float | None:
+    def _seconds(self, row: Implementation) -> float | None:
         return self.record[row.name].seconds if row.name in self.record else None
 
-    def _first_willing(self) -> Row:
+    def _first_willing(self) -> Implementation:
         for row in (
             [self.forced] if self.forced else sorted(self.rows, key=self._rank) if self.record else self.rows
         ):
@@ -103,12 +103,12 @@ class Contest:
             if reason is not None:
                 yield Candidate(row.name, row.priority, "rejected", reason)
 
-    def shown_rejection(self, row: Row) -> str | None:
+    def shown_rejection(self, row: Implementation) -> str | None:
         """None too for a row that lost in tuning, whatever was then made of the problem for the winner."""
         lost = self._seconds(row) and self._rank(row) >= self._rank(self.winner)
         return None if lost else self.rejection(row)
 
-    def rejection(self, row: Row) -> str | None:
+    def rejection(self, row: Implementation) -> str | None:
         if row.provider in LIBRARIES[self.target.kind] and row.provider not in self.target.libs:
             return f"{row.provider} is not in -libs"
         if row.name in self.record and self.record[row.name].seconds is None:
@@ -116,7 +116,7 @@ class Contest:
         reason = row.rejects(self.problem, self.target)
         return str(reason) if reason else None
 
-    def _defeat(self, row: Row, winner: Row) -> str:
+    def _defeat(self, row: Implementation, winner: Implementation) -> str:
         if self.forced:
             return f"{winner.name} was forced"
         if (own := self._seconds(row)) and (best := self._seconds(winner)):

@@ -13,15 +13,15 @@ from ..core.errors import ArgumentError, unknown
 from ..core.target import LIBRARIES as BY_KIND
 from ..core.target import Target
 from ..runtime.dispatcher import forget_programs
-from ..schedules.problem import Product
+from ..schedules.common.problem import Product
 from . import generated
+from .implementation import GENERATORS, Implementation, InPython
 from .libraries.library import Library
-from .row import GENERATORS, InPython, Row
 
 LIBRARIES = tuple(name for names in BY_KIND.values() for name in names)
 _OPEN_OPS = ("batch_matmul",)
 
-_registered: list[Row] = []
+_registered: list[Implementation] = []
 
 
 @functools.cache
@@ -36,7 +36,7 @@ def library(name: str) -> Library:
     return found
 
 
-def rows(kind: str) -> tuple[Row, ...]:
+def rows(kind: str) -> tuple[Implementation, ...]:
     """The table as it stands, for one kind of target."""
     files = (*map(_file, BY_KIND[kind]), generated if kind == "llvm" else _file("nvptx"))
     built_in = (row for file in files for row in file.ROWS)
@@ -47,7 +47,7 @@ def rows(kind: str) -> tuple[Row, ...]:
 class Registration:
     """Takes a registered row out again, by `remove()` or at the end of a `with` block."""
 
-    row: Row
+    row: Implementation
 
     def remove(self) -> None:
         if self.row in _registered:
@@ -81,7 +81,7 @@ def register(
     if not isinstance(priority, int):
         raise ArgumentError(f"{name}: the priority must be a whole number, got {priority!r}")
     summary = f"Python function {getattr(function, '__name__', type(function).__name__)}"
-    row = Row(name, priority, rejects or (lambda *_: None), lambda *_: summary, InPython(function))
+    row = Implementation(name, priority, rejects or (lambda *_: None), lambda *_: summary, InPython(function))
     if row.op not in _OPEN_OPS:
         raise ArgumentError(unknown("op", row.op, _OPEN_OPS))
     if row.provider in (*GENERATORS, *LIBRARIES):

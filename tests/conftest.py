@@ -11,7 +11,7 @@ from support import STAND_IN
 import stratagemm as sg
 from stratagemm.codegen import machine
 from stratagemm.core import cpus, target
-from stratagemm.frontends import dispatch
+from stratagemm.frontends.eager import dispatch
 from stratagemm.runtime import loader
 from stratagemm.strategy import table
 

@@ -19,7 +19,7 @@ import pytest
 import stratagemm as sg
 from stratagemm.core import cpus, dlpack
 from stratagemm.core.target import LIBRARIES
-from stratagemm.lowering.planner import Planner
+from stratagemm.lowering.planning.planner import Planner
 from stratagemm.runtime.cuda import device, driver
 from stratagemm.strategy import table
 
@@ -304,3 +304,12 @@ class Transposed(NamedTuple):
 
     def numpy(self):
         return self.stored.numpy().mT
+
+
+def command(*arguments, **environment):
+    return subprocess.run(
+        [sys.executable, "-m", "stratagemm", *arguments],
+        capture_output=True,
+        text=True,
+        env=os.environ | environment,
+    )

@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sys
 
+import networkx
 import pytest
 from support import ROOT
 
@@ -60,6 +61,26 @@ def test_imports_go_one_way(layer):
                 assert node.module.partition(".")[0] in LAYERS[layer].split(), path
 
 
+def imports_at_run_time(node):
+    if isinstance(node, ast.ImportFrom) and node.level:
+        yield node
+    elif not (isinstance(node, ast.If) and "TYPE_CHECKING" in ast.unparse(node.test)):
+        for child in ast.iter_child_nodes(node):
+            yield from imports_at_run_time(child)
+
+
+def test_no_files_import_each_other_in_a_circle():
+    imports = networkx.DiGraph()
+    for path in (path for layer in LAYERS for path in (ROOT / layer).rglob("*.py")):
+        for node in imports_at_run_time(ast.parse(path.read_text())):
+            base = path.parents[node.level - 1].joinpath(*(node.module or "").split("."))
+            for places in ((base / alias.name, base) for alias in node.names):
+                files = (file for x in places for file in (x.with_suffix(".py"), x / "__init__.py"))
+                imports.add_edge(path, next(filter(os.path.exists, files)))
+    assert len(imports) > 200
+    assert not [group for group in networkx.strongly_connected_components(imports) if len(group) > 1]
+
+
 def test_a_product_on_the_cpu_imports_nothing_slow_that_it_does_not_use():
     code = "import sys, stratagemm as sg; sg.matmul([[1.0]], [[2.0]]); print(*sys.modules)"
     loaded = run(sys.executable, "-c", code).split()
@@ -99,5 +120,7 @@ exec(open({str(ROOT / "examples/demo.py")!r}).read())
 
 
 def test_a_file_of_tests_runs_alone_on_another_target():
-    test = ROOT / "tests/test_narrow.py::test_sums_too_long_for_int32_are_still_exact_as_other_types"
+    test = (
+        ROOT / "tests/schedules/test_narrow.py::test_sums_too_long_for_int32_are_still_exact_as_other_types"
+    )
     assert "failed" not in run(sys.executable, "-m", "pytest", test, env=os.environ | {"TEST_TARGET": "cuda"})

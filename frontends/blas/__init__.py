@@ -15,9 +15,9 @@ from ...core.errors import ArgumentError
 from ...core.target import TargetLike
 from ...graph.ops import blas
 from ...graph.ops.blas import Special
-from ..dispatch import DEFAULT_TARGET as LLVM
-from ..dispatch import needed, update
-from ..shortcuts import operator
+from ..eager.call_cache import operator
+from ..eager.dispatch import DEFAULT_TARGET as LLVM
+from ..eager.dispatch import needed, update
 from ..tracing import numbers
 from . import lists
 

@@ -13,14 +13,14 @@ from ...core.dtypes import Array, DType, as_dtype
 from ...core.errors import ArgumentError, Error, ShapeError
 from ...core.sizes import show
 from ...graph.ops import blas
-from ...lowering import overlaps
+from ...lowering.backends import overlaps
 from ...runtime.lists import Reading
-from ...schedules.problem import MOST_SOLVED, Structure
+from ...schedules.common.problem import MOST_SOLVED, Structure
 from ...strategy.explanation import Explanation
-from ..dispatch import DEFAULT_TARGET, Asking, gpu_target, graph_of, parsed
+from ..eager.call_cache import Routing, plain
+from ..eager.dispatch import DEFAULT_TARGET, Asking, gpu_target, graph_of, parsed
 from ..grouped.problems import Problems
 from ..grouped.running import attempt
-from ..shortcuts import Routing, plain
 from ..tracing import numbers
 from ..tracing.attempts import is_tracing
 from ..tracing.jit import Jitted

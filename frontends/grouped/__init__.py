@@ -7,7 +7,7 @@ from typing import Any
 from numpy.typing import DTypeLike
 
 from ...core.target import TargetLike
-from ..dispatch import DEFAULT_TARGET, Asking, gpu_target, graph_of, refuse_running_options
+from ..eager.dispatch import DEFAULT_TARGET, Asking, gpu_target, graph_of, refuse_running_options
 from ..tracing import numbers
 from ..tracing.attempts import is_tracing
 from ..tracing.tracers import Trace, Tracer

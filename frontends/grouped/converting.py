@@ -17,8 +17,8 @@ from ...core.target import Target
 from ...graph.ir import Graph
 from ...graph.ops import groups, integers, pointwise
 from ...graph.ops.products import transpose_flag
-from ...lowering import overlaps
-from ..dispatch import Asking
+from ...lowering.backends import overlaps
+from ..eager.dispatch import Asking
 from .post_ops import Recipe
 from .problems import OP, Problems, extras_of
 from .running import attempt

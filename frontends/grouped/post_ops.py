@@ -16,10 +16,10 @@ from ...graph.ops import groups, integers, pointwise, products
 from ...graph.ops.blas import Special
 from ...graph.ops.sources import CONSTANT, INPUT
 from ...graph.value import Value
-from ...lowering.fusion import Expression
-from ...schedules.blocking import weight_format
-from ...schedules.problem import Kind
-from ..shortcuts import plain
+from ...lowering.passes.fusion import Expression
+from ...schedules.common.problem import Kind
+from ...schedules.matmul.blocking import weight_format
+from ..eager.call_cache import plain
 from ..tracing.jit import Jitted
 from .problems import OP, Problems
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ...core.errors import ArgumentError
-from ...schedules.problem import Structure
+from ...schedules.common.problem import Structure
 
 OP = "grouped_matmul"
 _LISTS = (list, tuple)

@@ -20,12 +20,12 @@ from ...core.cpus import CPU
 from ...core.dtypes import Array, DType, as_dtype
 from ...core.errors import DTypeError, OutOfMemoryError
 from ...core.packing import Format, PackedWeights
-from ...lowering import lists
-from ...lowering.lists import Part, Runner, Source
+from ...lowering.backends import lists
+from ...lowering.backends.lists import Part, Runner, Source
 from ...runtime.lists import Reading
-from ...schedules.problem import Kind
-from .. import eager
-from ..dispatch import Asking, parsed
+from ...schedules.common.problem import Kind
+from ..eager import entries
+from ..eager.dispatch import Asking, parsed
 from . import post_ops
 from .post_ops import Recipe, Traced
 from .problems import OP, Problems
@@ -50,7 +50,7 @@ def ran_plainly(a: tuple[Any, ...], b: tuple[Any, ...], c: tuple[Any, ...], targ
 @functools.lru_cache(maxsize=64)
 def _plain_runner(a: DType, b: DType, c: DType, target: str) -> tuple[Runner, Kind] | None:
     kind = post_ops.plain_kind(a, b, c) if a.isnative and b.isnative and c.isnative else None
-    return kind and (eager.runner(OP, (kind,), target), kind)
+    return kind and (entries.runner(OP, (kind,), target), kind)
 
 
 def attempt(p: Problems, out_dtype: DTypeLike | None, target: Any, marks: Sequence[object] = ()) -> Any:
@@ -75,7 +75,7 @@ def attempt(p: Problems, out_dtype: DTypeLike | None, target: Any, marks: Sequen
         return None
     if asking:
         return lists.explain(OP, parts, parsed(target))
-    runner = eager.runner(OP, tuple([part.kind for part in parts]), target)
+    runner = entries.runner(OP, tuple([part.kind for part in parts]), target)
     if (done := runner.run(parts, fresh=p.c is None)) is None:
         return None
     if not done:  # as if `out` were separate

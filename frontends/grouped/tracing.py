@@ -14,7 +14,7 @@ from ...graph.ir import Graph
 from ...graph.ops import groups, integers, layout, pointwise, products
 from ...graph.ops.products import transpose_flag
 from ...graph.value import Value
-from ..dispatch import explain
+from ..eager.dispatch import explain
 from ..tracing.modules import Modules
 from .post_ops import Recipe
 from .problems import OP, Problems, extras_of

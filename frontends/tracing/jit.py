@@ -12,9 +12,9 @@ from ...core.errors import ArgumentError
 from ...core.target import Target, TargetLike
 from ...graph.ir import Graph
 from ...graph.value import Value
-from ...lowering.explaining import explain_sizes
+from ...lowering.inspection.explaining import explain_sizes
 from ...lowering.module import compile
-from ...lowering.planner import Planner
+from ...lowering.planning.planner import Planner
 from ...runtime import native
 from ...runtime.routes import CallCache, Recorder
 from ...strategy.explanation import Explanation

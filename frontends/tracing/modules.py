@@ -10,8 +10,8 @@ from ...core.target import Target
 from ...graph.ir import Graph
 from ...graph.ops.sources import CONSTANT
 from ...graph.value import Value
-from ...lowering.constants import Pool, digest
 from ...lowering.module import DEFAULT_BUDGET, Module, planned
+from ...lowering.planning.constants import Pool, digest
 
 _MOST_STRUCTURES, _MOST_RECENT = 1024, 64
 

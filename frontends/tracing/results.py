@@ -15,7 +15,7 @@ from ...core.target import Target
 from ...graph.ops import pointwise
 from ...lowering.module import Module
 from ...runtime.routes import Register
-from .. import eager
+from ..eager import entries
 from . import numbers, trees
 from .attempts import Traced
 from .effects import sharing_memory
@@ -179,6 +179,6 @@ class Update:
 
 def _copy(source: Any, target: Array, on: Target) -> None:
     if isinstance(target, Remote):
-        eager.entry(pointwise.cast, on, eager.ARRAY, target.dtype)(source, out=target)
+        entries.entry(pointwise.cast, on, entries.ARRAY, target.dtype)(source, out=target)
     else:
         target[...] = source

@@ -3,9 +3,9 @@
 import numpy as np
 
 from ...graph.ops import attention
-from ...schedules.problem import Attention, Operand
-from ..problems import batch_axes
-from ..tensors import UNIT, Dimension, Tensor, holding, in_arena
+from ...schedules.common.problem import Attention, Operand
+from ..planning.problems import batch_axes
+from ..planning.tensors import UNIT, Dimension, Tensor, constant_tensor, in_arena
 from .context import Context, lowers
 
 
@@ -14,17 +14,17 @@ def _attention(context: Context) -> None:
     jobs, name, node, result = context.jobs, context.name, context.node, context.result
     q, k, v, *masks = context.operands
     if not k.shape[-2]:
-        jobs.copy(name, holding(np.zeros((), node.dtype)), result, node)
+        jobs.copy(name, constant_tensor(np.zeros((), node.dtype)), result, node)
         return
     q, k, v = (
         x if x.has_contiguous_rows else jobs.copy(f"{name}.rows", x, in_arena(x.dtype, x.dimensions), like)
         for x, like in zip((q, k, v), node.operands, strict=False)
     )
     out = result if result.has_contiguous_rows else in_arena(result.dtype, result.dimensions)
-    masks = [mask.stretched((*out.dimensions[:-1], k.dimensions[-2])) for mask in masks]
+    masks = [mask.broadcast_to((*out.dimensions[:-1], k.dimensions[-2])) for mask in masks]
     groups = attention.group_size(q.shape, k.shape, v.shape)
     *tensors, last = (_grouped(x, out.shape[-3], groups) if groups > 1 else x for x in (q, k, v, *masks, out))
-    tensors = [*(x.stretched(last.dimensions[:-2], 2) for x in tensors), last]
+    tensors = [*(x.broadcast_to(last.dimensions[:-2], 2) for x in tensors), last]
     operands = tuple(
         Operand(
             x.dtype,
@@ -48,4 +48,4 @@ def _grouped(x: Tensor, heads: int, groups: int) -> Tensor:
         return x
     *batch, head, rows, columns = x.dimensions
     split = (Dimension(heads // groups, head.stride * groups), head._replace(size=groups))
-    return x.having((*batch, *(split if head.size == heads else (head, UNIT)), rows, columns))
+    return x.with_dimensions((*batch, *(split if head.size == heads else (head, UNIT)), rows, columns))

@@ -6,9 +6,9 @@ from typing import Protocol
 from ...core.errors import SelectionError
 from ...graph.op import Op
 from ...graph.value import Value
-from ..fusion import Region
-from ..jobs import JobList
-from ..tensors import Dimension, Storage, Tensor
+from ..passes.fusion import Region
+from ..planning.jobs import JobList
+from ..planning.tensors import Dimension, Storage, Tensor
 
 
 class Placement(Protocol):

@@ -2,10 +2,10 @@
 
 from ...core.dtypes import INT4
 from ...graph.ops.groups import GROUPED_MATMUL, SEGMENT_MATMUL
-from ...schedules.blocking import repays_packing, weight_format
-from ...schedules.problem import Group, Kind, Segmented
-from ..jobs import segments_of
-from ..problems import product_of
+from ...schedules.common.problem import Group, Kind, Segmented
+from ...schedules.matmul.blocking import repays_packing, weight_format
+from ..planning.jobs import segments_of
+from ..planning.problems import product_of
 from .context import Context, lowers
 from .products import lower_product, scaling, weights
 
@@ -28,19 +28,19 @@ def _on_cpu(context: Context) -> None:
     epilogue, inputs = region.after or (None, ())
     scalars = tuple(all(size == 1 for size in value.shape) for value in inputs[1:])
     kind = Kind(a.dtype, b.dtype, node.dtype, c.dtype, None, epilogue, scalars)
-    contest = jobs.choose(context.name, node.op.name, Group((kind,), 1, 0), region)
+    selection = jobs.choose(context.name, node.op.name, Group((kind,), 1, 0), region)
 
     scaled = scaling(b, node.dtype)
     packs = scaled or repays_packing(b.shape[-1], b.shape[-2], node.dtype, jobs.cpu)
-    if contest.winner.generated and weights(b, stacked=True) != "no" and packs:
+    if selection.winner.generated and weights(b, stacked=True) != "no" and packs:
         form = weight_format(jobs.cpu, a.dtype, INT4 if scaled else b.dtype, node.dtype, scaled)
         packed = kind._replace(b=form.dtype, packed=form)
-        contest = jobs.choose(context.name, node.op.name, Group((packed,), 1, 0), region)
+        selection = jobs.choose(context.name, node.op.name, Group((packed,), 1, 0), region)
 
-    extras = [x.stretched(c.dimensions) for x in context.epilogue_inputs]
+    extras = [x.broadcast_to(c.dimensions) for x in context.epilogue_inputs]
     fused = epilogue.ops if epilogue else []
     jobs.place(
-        context.name, node, contest, (a, b, c, *extras, *offsets), c, fused, 0 in c.shape and not offsets
+        context.name, node, selection, (a, b, c, *extras, *offsets), c, fused, 0 in c.shape and not offsets
     )
 
 
@@ -48,9 +48,9 @@ def _segments_on_gpu(context: Context) -> None:
     region, node = context.region, context.node
     (a, b, offsets), c = context.operands, context.result
     epilogue = region.after and region.after.formula
-    extras = [x.stretched(c.dimensions) for x in context.epilogue_inputs]
+    extras = [x.broadcast_to(c.dimensions) for x in context.epilogue_inputs]
     tensors = a, b, c, *extras, offsets
-    product = product_of([a, b.having(b.dimensions[1:]), c, *extras], epilogue)
+    product = product_of([a, b.with_dimensions(b.dimensions[1:]), c, *extras], epilogue)
     problem = Segmented(product, b.shape[0], segments_of(tensors))
-    contest = context.jobs.choose(context.name, node.op.name, problem, region)
-    context.jobs.place(context.name, node, contest, tensors, c, epilogue.ops if epilogue else [])
+    selection = context.jobs.choose(context.name, node.op.name, problem, region)
+    context.jobs.place(context.name, node, selection, tensors, c, epilogue.ops if epilogue else [])

@@ -5,9 +5,9 @@ import numpy as np
 from ...codegen.formulas import Formula, Step
 from ...core.dtypes import DType
 from ...graph.ops.indexing import CONCAT, GATHER
-from ...schedules.problem import Gather
-from ..problems import loops
-from ..tensors import UNIT, holding
+from ...schedules.common.problem import Gather
+from ..planning.problems import loops
+from ..planning.tensors import UNIT, constant_tensor
 from .context import Context, lowers
 
 _MOST_STACKED = 4
@@ -22,9 +22,9 @@ def _gather(context: Context) -> None:
     for index, bounds, value in zip(indices, indexed, node.operands[1:], strict=True):
         jobs.append(name, "bounds", Gather(*loops([index]), (bounds,)), [index], None, value)
     after = data.dimensions[axis + len(indices) :]
-    data = data.having((*data.dimensions[:axis], *[UNIT] * (rank - axis * aligned), *after))
-    indices = [index.having((*index.dimensions, *[UNIT] * len(after))) for index in indices]
-    tensors = [*(x.stretched(result.dimensions) for x in (data, *indices)), result]
+    data = data.with_dimensions((*data.dimensions[:axis], *[UNIT] * (rank - axis * aligned), *after))
+    indices = [index.with_dimensions((*index.dimensions, *[UNIT] * len(after))) for index in indices]
+    tensors = [*(x.broadcast_to(result.dimensions) for x in (data, *indices)), result]
     jobs.append(name, node.op.name, Gather(*loops(tensors), indexed), tensors, result, node, context.region)
 
 
@@ -36,7 +36,9 @@ def _concat(context: Context) -> None:
     single = all(x.dimensions[axis].trivial for x in pieces) and 1 < len(pieces) <= _MOST_STACKED
     if single and result.strides[axis] == result.dtype.itemsize:  # copies would store element by element
         positions = np.arange(len(pieces)).reshape(-1, *[1] * (node.ndim - 1 - axis))
-        masks = [holding(positions == index, [True] * positions.ndim) for index in range(1, len(pieces))]
+        masks = [
+            constant_tensor(positions == index, [True] * positions.ndim) for index in range(1, len(pieces))
+        ]
         jobs.pointwise(name, _choice(node.dtype, len(pieces)), [*pieces, *masks], result, node)
         return
     for piece, value in zip(pieces, node.operands, strict=True):

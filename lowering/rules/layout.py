@@ -7,7 +7,7 @@ from ...core.sizes import resolve
 from ...graph.ops.layout import BROADCAST, DIAGONAL, ORDERED, RESHAPE, SLICE, VIEW
 from ...graph.ops.reductions import REDUCE
 from ...graph.value import Value
-from ..tensors import Tensor, in_arena
+from ..planning.tensors import Tensor, in_arena
 from .context import Context, lowers
 
 
@@ -28,7 +28,7 @@ def _ordered(context: Context) -> Tensor:
 
 @lowers(BROADCAST)
 def _broadcast(context: Context) -> Tensor:
-    return context.operands[0].stretched(context.placement.dense(context.node))
+    return context.operands[0].broadcast_to(context.placement.dense(context.node))
 
 
 @lowers(SLICE)
@@ -50,7 +50,9 @@ def _reshape(context: Context) -> Tensor:
     source = _in_memory_order(context.operands[0], node, context.placement.users[node])
     if reshaped := source.reshaped(like):
         return reshaped
-    return context.jobs.copy(context.name, source, in_arena(node.dtype, source.dimensions), node).having(like)
+    return context.jobs.copy(
+        context.name, source, in_arena(node.dtype, source.dimensions), node
+    ).with_dimensions(like)
 
 
 def _in_memory_order(source: Tensor, reshape: Value, users: Sequence[Value | None]) -> Tensor:
@@ -63,4 +65,4 @@ def _in_memory_order(source: Tensor, reshape: Value, users: Sequence[Value | Non
     if last <= first or (shape[:first], shape[last:]) != (reshape.shape[:first], reshape.shape[first + 1 :]):
         return source
     joined = sorted(source.dimensions[first:last], key=lambda dimension: -abs(dimension.stride))
-    return source.having((*source.dimensions[:first], *joined, *source.dimensions[last:]))
+    return source.with_dimensions((*source.dimensions[:first], *joined, *source.dimensions[last:]))

@@ -11,9 +11,9 @@ from ...codegen.formulas import Formula, Step
 from ...core.dtypes import FLOAT32, HALVES, INT8, INT32, DType
 from ...core.packing import Scaling
 from ...graph.ops.products import BATCH_MATMUL
-from ...strategy.selection import Contest
-from ..problems import product_of
-from ..tensors import Dimension, Tensor, holding, in_arena
+from ...strategy.selection import Selection
+from ..planning.problems import product_of
+from ..planning.tensors import Dimension, Tensor, constant_tensor, in_arena
 from .context import Context, lowers
 
 # Threads cannot share a small result without each reading a whole operand, so they share its sum.
@@ -27,8 +27,8 @@ def lower_product(context: Context) -> None:
     a = a.transposed() if attributes.get("transpose_a") else a
     b = b.transposed() if attributes.get("transpose_b") else b
     batch = c.dimensions[:-2]
-    extras = [x.stretched(c.dimensions) for x in context.epilogue_inputs]
-    ProductJobs(context, a.stretched(batch, 2), b.stretched(batch, 2)).add(extras, c)
+    extras = [x.broadcast_to(c.dimensions) for x in context.epilogue_inputs]
+    ProductJobs(context, a.broadcast_to(batch, 2), b.broadcast_to(batch, 2)).add(extras, c)
 
 
 class ProductJobs:
@@ -46,14 +46,14 @@ class ProductJobs:
         sums = c if c.dtype == dtype and not reads_c else in_arena(dtype, c.dimensions)
         # A library's call ends at the product, so its epilogue is a job of its own. On a GPU it can round.
         rounds = self.jobs.cpu.is_gpu and c.dtype == a.dtype in HALVES and epilogue == _cast(dtype, c.dtype)
-        bare = None if rounds and k else self._contest([a, b, sums])
+        bare = None if rounds and k else self._select([a, b, sums])
         if bare and bare.winner.wants_k_contiguous(bare.problem):
             a = a if a.matrix().by_rows else self.jobs.staged(self.name, a, True, self.node)
             b = b if b.matrix().by_columns else self.jobs.staged(self.name, b, False, self.node)
         if bare and k == 1 and self._is_free(bare) and a.dimensions[-1].size_fixed and not self.scaling:
             formula = _outer(a.dtype, b.dtype, dtype, epilogue)
             self.jobs.pointwise(
-                self.name, formula, [a, b, holding(np.zeros((), dtype)), *extras], c, self.node
+                self.name, formula, [a, b, constant_tensor(np.zeros((), dtype)), *extras], c, self.node
             )
             return
         if bare and self._is_long(bare):
@@ -64,11 +64,11 @@ class ProductJobs:
         else:
             self._append(self.name, [a, b, sums])
         if epilogue or not k:
-            first = sums if k else holding(np.zeros((), dtype))
+            first = sums if k else constant_tensor(np.zeros((), dtype))
             formula = epilogue or Formula((c.dtype,))
             self.jobs.pointwise(f"{self.name}.epilogue", formula, [first, *extras], c, self.region.root)
 
-    def _contest(self, tensors: Sequence[Tensor], epilogue: Formula | None = None) -> Contest:
+    def _select(self, tensors: Sequence[Tensor], epilogue: Formula | None = None) -> Selection:
         known = product_of(tensors, epilogue)
         if tensors[1] is self.b:  # and not a part of it
             known = replace(known, weights=self.weights, scaling=self.scaling, short=self.short)
@@ -76,13 +76,13 @@ class ProductJobs:
 
     def _append(self, name: str, tensors: Sequence[Tensor], epilogue: Formula | None = None) -> None:
         empty, fused = 0 in tensors[2].shape or not tensors[0].shape[-1], epilogue.ops if epilogue else []
-        self.jobs.place(name, self.node, self._contest(tensors, epilogue), tensors, tensors[2], fused, empty)
+        self.jobs.place(name, self.node, self._select(tensors, epilogue), tensors, tensors[2], fused, empty)
 
-    def _is_free(self, bare: Contest) -> bool:
+    def _is_free(self, bare: Selection) -> bool:
         """Whether it may be computed as other jobs."""
         return bare.winner.generated and not bare.forced and self.node.op is BATCH_MATMUL
 
-    def _is_long(self, bare: Contest) -> bool:
+    def _is_long(self, bare: Selection) -> bool:
         """It depends on the shapes alone, as the order of a sum must."""
         product = bare.problem.arranged()
         m, n, k = product.m, product.n, product.k
@@ -104,7 +104,9 @@ class ProductJobs:
             c = partial.cut(rank - 2, first, parts, 1).view((*range(rank - 1), rank, rank + 1))
             self._append(self.name, [a, b, c])
         terms = [
-            partial.having((*partial.dimensions[:-3], *partial.dimensions[-2:]), i * partial.strides[-3])
+            partial.with_dimensions(
+                (*partial.dimensions[:-3], *partial.dimensions[-2:]), i * partial.strides[-3]
+            )
             for i in range(count)
         ]
         steps = (Step("add", (count + i - 2 if i > 1 else 0, i), dtype) for i in range(1, count))

@@ -6,10 +6,10 @@ from dataclasses import replace
 
 from ...codegen.formulas import Formula
 from ...graph.ops import reductions
-from ...schedules.lines.reducing import total_dtype
-from ...schedules.problem import Axis, Lines, count
-from ..problems import Loops, innermost
-from ..tensors import UNIT, Dimension, Tensor, in_arena
+from ...schedules.common.problem import Axis, Lines, count
+from ...schedules.reduction.reducing import total_dtype
+from ..planning.problems import Loops, innermost
+from ..planning.tensors import UNIT, Dimension, Tensor, in_arena
 from .context import Context, lowers
 
 _PART_ELEMENTS = 2**15  # that are worth a task
@@ -44,7 +44,7 @@ class LineJobs:
         # A reduction's result has lost the length, which one of the inputs still has.
         lengths = [x.dimensions[axis - node.ndim] for x in inputs if x.rank >= node.ndim - axis]
         like[axis] = next((length for length in lengths if not length.trivial), UNIT)
-        inputs, extras = ([x.stretched(like) for x in tensors] for tensors in (inputs, extras))
+        inputs, extras = ([x.broadcast_to(like) for x in tensors] for tensors in (inputs, extras))
         problem = self._problem(self.kind, before, after, [*inputs, *extras], result, axis)
         fused = [member.op.name for member in region.members if member is not node]
         may_overflow = self.kind == "prod" and node.dtype.kind == "f"  # in a part, and not in the whole
@@ -61,7 +61,7 @@ class LineJobs:
         self, kind: str, before: Formula, after: Formula, sources: Sequence[Tensor], result: Tensor, axis: int
     ) -> Lines:
         like, inputs = sources[0].dimensions, len(before.inputs)
-        tensors = [*sources, result.stretched(like)]
+        tensors = [*sources, result.broadcast_to(like)]
         reduces = self.node.op is reductions.REDUCE
         guide = max(range(inputs), key=lambda i: sum(map(bool, tensors[i].strides))) if reduces else -1
         line = Axis(like[axis].size, tuple(tensor.strides[axis] for tensor in tensors))
@@ -84,7 +84,9 @@ class LineJobs:
         for first, number, length in ((0, parts, size), (parts, 1, rest))[: 1 + bool(rest)]:
             sources = [x.cut(axis, first * size, number, length) for x in inputs]
             target = partial.cut(axis, first, number, 1)
-            target = target.having((*target.dimensions[: axis + 1], UNIT, *target.dimensions[axis + 2 :]))
+            target = target.with_dimensions(
+                (*target.dimensions[: axis + 1], UNIT, *target.dimensions[axis + 2 :])
+            )
             problem = self._problem(kind, whole.before, self.plain, sources, target, axis + 1)
             self.jobs.append(
                 f"{self.name}.parts", node.op.name, problem, [*sources, target], target, node, fused=fused

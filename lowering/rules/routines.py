@@ -7,10 +7,10 @@ import numpy as np
 
 from ...codegen.formulas import Formula, Step
 from ...graph.ops.routines import AXPBY, DGMM, OPS, PRODUCTS, SYRK, TRSM
-from ...schedules.problem import Pointwise, Product, Routine, Solve
+from ...schedules.common.problem import Pointwise, Product, Routine, Solve
 from ...strategy.libraries import routines
-from ..problems import batch_axes, pointwise_of, product_of
-from ..tensors import Tensor, holding, in_arena
+from ..planning.problems import batch_axes, pointwise_of, product_of
+from ..planning.tensors import Tensor, constant_tensor, in_arena
 from .context import Context, lowers
 
 
@@ -27,7 +27,7 @@ class RoutineJobs:
         operands = context.operands
         settings, count = node.attributes, node.attributes["inputs"]
         self.alpha, self.beta, self.triangle = settings["alpha"], settings["beta"], settings["triangle"]
-        self.inputs = [x.stretched(result.dimensions[:-2], 2) for x in operands[:count]]
+        self.inputs = [x.broadcast_to(result.dimensions[:-2], 2) for x in operands[:count]]
         self.factors, self.old = operands[count], operands[-1] if len(operands) > count + 1 else None
         depth = self.inputs[0].shape[-1] if node.op in PRODUCTS else 1
         sizes, flags = (
@@ -41,17 +41,17 @@ class RoutineJobs:
         self.routine = Routine(node.op.name, node.dtype, sizes, *flags)
 
     def add(self) -> None:
-        contest = self.jobs.choose(self.name, self.node.op.name, self.routine, self.region)
+        selection = self.jobs.choose(self.name, self.node.op.name, self.routine, self.region)
         if self.triangle:  # the other triangle must hold its value beforehand
             self.old = self._starting_from(self.old)
         if self.alpha == 0 or 0 in self.routine.sizes:  # libraries differ in what they then read and write
             self._append(self.routine, [self.result], empty=True)
-            self.alpha, zero = 1, holding(np.zeros((), self.node.dtype))
+            self.alpha, zero = 1, constant_tensor(np.zeros((), self.node.dtype))
             formula, extras = self._scaling()
             self.jobs.pointwise(
                 f"{self.name}.scaling", formula, [zero, *extras], self.result, self.node, self.triangle
             )
-        elif contest.winner.generated:
+        elif selection.winner.generated:
             self._generated()
         else:
             self._by_library()
@@ -63,14 +63,16 @@ class RoutineJobs:
 
     def _starting_from(self, start: Tensor | None) -> Tensor:
         if start is None or not start.coincides(self.result):
-            source = holding(np.zeros((), self.node.dtype)) if start is None else start
+            source = constant_tensor(np.zeros((), self.node.dtype)) if start is None else start
             self.jobs.copy(f"{self.name}.start", source, self.result, self.node)
         return self.result
 
     def _scaling(self) -> tuple[Formula, list[Tensor]]:
         """alpha times its first input, plus beta times the old value; and its other inputs."""
         dtype, like = self.node.dtype, self.result.dimensions
-        alpha, beta = (self.factors.having((), index * dtype.itemsize).stretched(like) for index in (0, 1))
+        alpha, beta = (
+            self.factors.with_dimensions((), index * dtype.itemsize).broadcast_to(like) for index in (0, 1)
+        )
         extras = (
             [alpha] * (self.alpha is None)
             + [beta] * (self.beta is None)
@@ -108,7 +110,7 @@ class RoutineJobs:
         else:
             if op is DGMM:
                 formula = Formula((dtype, dtype), (Step("multiply", (0, 1), dtype),))
-            tensors = [*(x.stretched(result.dimensions) for x in self.inputs), *extras, result]
+            tensors = [*(x.broadcast_to(result.dimensions) for x in self.inputs), *extras, result]
             work = pointwise_of(formula, tensors)
         self._append(replace(self.routine, work=work), tensors)
 
@@ -122,7 +124,7 @@ class RoutineJobs:
             *PRODUCTS,
             AXPBY,
         ):  # some libraries multiply by it, which keeps a NaN
-            zero = holding(np.zeros((), dtype))
+            zero = constant_tensor(np.zeros((), dtype))
             self.jobs.pointwise(
                 f"{self.name}.start", Formula((dtype,)), [zero], self.result, self.node, self.triangle
             )
@@ -132,7 +134,7 @@ class RoutineJobs:
         for index, x in enumerate(inputs):
             if not routines.can_address(self.routine, index, x.matrix(), output):
                 inputs[index] = self.jobs.staged(self.name, x, output.by_rows, self.node)
-        tensors = [*inputs, self.result, self.factors.having(()).stretched(result.dimensions)]
+        tensors = [*inputs, self.result, self.factors.with_dimensions(()).broadcast_to(result.dimensions)]
         operands = tuple(tensor.matrix() for tensor in tensors[:-1])
         self._append(replace(self.routine, operands=operands, axes=batch_axes(tensors, -2)), tensors)
         if self.result is not result:

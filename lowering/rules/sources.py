@@ -2,7 +2,7 @@
 
 from ...graph import reference
 from ...graph.ops.sources import CONSTANT, INPUT, RANGE, SIZES
-from ..tensors import Tensor, holding
+from ..planning.tensors import Tensor, constant_tensor
 from .context import Context, lowers
 
 
@@ -20,4 +20,6 @@ def _constant(context: Context) -> Tensor:
 @lowers(SIZES, RANGE)
 def _from_sizes(context: Context) -> Tensor:
     data = reference.compute(context.node, [], context.placement.sizes)
-    return holding(data, [dimension.size_fixed for dimension in context.placement.dense(context.node)])
+    return constant_tensor(
+        data, [dimension.size_fixed for dimension in context.placement.dense(context.node)]
+    )

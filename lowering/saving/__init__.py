@@ -7,7 +7,7 @@ from typing import Any, BinaryIO
 from ...core.errors import ArgumentError, Error, FileError, SelectionError
 from ...core.target import Target, TargetLike
 from ...strategy.measurements import Measurement, Tuned
-from ..planner import Planner
+from ..planning.planner import Planner
 from . import container, graphs
 
 Path = str | os.PathLike[str]

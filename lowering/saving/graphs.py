@@ -16,8 +16,8 @@ from ...graph.op import SIZE, Sizes, expect, named
 from ...graph.ops.sources import CONSTANT, INPUT
 from ...graph.value import Value, named_sizes
 from ...runtime import workspace
-from ...schedules.blocking import packing_format
-from ..planner import Planner
+from ...schedules.matmul.blocking import packing_format
+from ..planning.planner import Planner
 from .container import Arrays
 
 

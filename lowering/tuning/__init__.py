@@ -13,9 +13,9 @@ from ...graph.ir import display
 from ...runtime import cache
 from ...strategy import table
 from ...strategy.measurements import Measurement, Record, Tuned
-from .. import device_linker, linker
-from ..planner import Known, Planner, Situation
-from . import race, runoff, trials
+from ..backends import device_linker, linker
+from ..planning.planner import Bindings, Planner, Specialization
+from . import graph_tuning, node_tuning, trials
 
 Sizes = Mapping[str, int]
 
@@ -29,22 +29,22 @@ def tune(planner: Planner, wanted: bool | Sizes | Sequence[Sizes], budget: float
     deadline, work = time.monotonic() + budget, []
     for sizes in _size_sets(planner, wanted):
         try:
-            work.append((sizes, trials.of(planner, planner.plan(Situation(sizes, Known.SIZES)))))
+            work.append((sizes, trials.of(planner, planner.plan(Bindings(sizes, Specialization.SIZES)))))
         except ShapeError:
             if wanted is not True:
                 raise
-    machine, late, unchecked = _machine(planner.target), 0, 0
+    machine, dynamic, unchecked = _machine(planner.target), 0, 0
     # A user's function may change from run to run under the same name.
     lasting = not planner.has_own_rows
 
     def remembered(description: str, find: Callable[[], tuple[Any, bool]]) -> Any:
         """Each complete result is on disk at once, so an interruption loses only the one in hand."""
-        nonlocal late
+        nonlocal dynamic
         key = cache.key(f"tuning|{machine}|{description}")
         if lasting and (text := cache.read(key)) is not None:
             return json.loads(text)
         found, is_complete = find()
-        late += not is_complete
+        dynamic += not is_complete
         if is_complete and lasting:
             cache.write(key, json.dumps(found).encode())
         return found
@@ -54,18 +54,18 @@ def tune(planner: Planner, wanted: bool | Sizes | Sequence[Sizes], budget: float
             records: dict[str, Record] = {}
             for trial in found:
                 report(trial.names[0])
-                record = remembered(trial.description, lambda: race.measure(trial, deadline))
+                record = remembered(trial.description, lambda: node_tuning.measure(trial, deadline))
                 unchecked += record == {}
                 measured = {row: Measurement(*each) for row, each in (record or {}).items()}
                 records |= dict.fromkeys(trial.names if measured else (), measured)
             tuned = Tuned(sizes, records)
             key = f"{sizes}|{[(trial.description, trial.names) for trial in found]}|{records}"
             choice = remembered(
-                key, lambda: (best := runoff.best(planner, tuned, deadline), best is not None)
+                key, lambda: (best := graph_tuning.best(planner, tuned, deadline), best is not None)
             )
-            planner.tunings.append(runoff.preferring(tuned, choice))
+            planner.tunings.append(graph_tuning.preferring(tuned, choice))
     notes = {
-        "did not fit in the budget. Tuning again goes on from here": late,
+        "did not fit in the budget. Tuning again goes on from here": dynamic,
         "kept their priorities, as no result could be checked against the reference": unchecked,
     }
     planner.notes += [f"{count} problems {text}." for text, count in notes.items() if count]

@@ -14,11 +14,11 @@ from ...graph.ops.routines import SYRK
 from ...graph.ops.sources import CONSTANT
 from ...graph.value import Value, source_of
 from ...runtime.program import reach
-from ...strategy.row import Row
-from ..costs import flops
-from ..fusion import Region
-from ..planner import Plan, Planner
-from ..tensors import Tensor, in_arena
+from ...strategy.implementation import Implementation
+from ..inspection.costs import flops
+from ..passes.fusion import Region
+from ..planning.planner import Plan, Planner
+from ..planning.tensors import Tensor, in_arena
 
 _SMOOTH = {"add", "subtract", "multiply", "maximum", "minimum", "relu", "gelu", "gelu_tanh", "silu"}
 _MOST_DRAWN = 2**20 + 7  # numbers, which then repeat
@@ -28,7 +28,12 @@ class Trial:
     """Of one region, or of all that run as a group. `names` are the nodes that it stands for."""
 
     def __init__(
-        self, planner: Planner, plan: Plan, regions: Sequence[Region], rows: Sequence[Row], bare: bool = False
+        self,
+        planner: Planner,
+        plan: Plan,
+        regions: Sequence[Region],
+        rows: Sequence[Implementation],
+        bare: bool = False,
     ) -> None:
         """If `bare`, each region ends at its anchor."""
         self.target, self.rows, self.names = planner.target, rows, [*map(planner.name_of, regions)]
@@ -96,12 +101,12 @@ def _filled(tensor: Tensor, seed: int) -> Array:
 
 def of(planner: Planner, plan: Plan) -> list[Trial]:
     """For each distinct problem that has a choice, the costliest first."""
-    together: dict[object, tuple[list[Region], list[Row]]] = {}
-    for region, contest in plan.contests.items():
+    together: dict[object, tuple[list[Region], list[Implementation]]] = {}
+    for region, selection in plan.selections.items():
         assert region.anchor is not None
         tensors = [plan.tensors[x] for x in (region.root, *region.anchor.operands) if x in plan.tensors]
-        rows = [row for row in contest.rows if contest.rejection(row) is None]
-        has_choice = len(contest.rows) > 1 and not contest.forced
+        rows = [row for row in selection.rows if selection.rejection(row) is None]
+        has_choice = len(selection.rows) > 1 and not selection.forced
         if has_choice and all(math.prod(tensor.shape) for tensor in tensors):
             key = tuple(rows) if region.anchor.op is GROUPED_MATMUL else region
             together.setdefault(key, ([], rows))[0].append(region)

@@ -13,8 +13,8 @@ from ...codegen.values import Index, Value, ceil_div, choose, minimum
 from ...codegen.vectors import Vectors
 from ...core.cpus import CPU
 from ...core.dtypes import FLOAT64
-from ..lines.normalising import finite_or_zero, scaled, softmax_scale
-from ..matrix import Matrix, load_row
+from ..common.matrix import Matrix, load_row
+from ..reduction.normalising import finite_or_zero, scaled, softmax_scale
 
 
 class Operands(NamedTuple):

@@ -12,13 +12,13 @@ from ...codegen.kernel import Frame, Kernel, Launch
 from ...codegen.values import Index, Value, ceil_div, equal, minimum
 from ...codegen.vectors import Vectors
 from ...core.cpus import CPU
-from ..lines.normalising import finite_or_zero, scaled, softmax_scale
-from ..matrix import Matrix, load_row
-from ..numbers import Layout, assemble, late, separate
-from ..problem import Attention, count
-from ..shapes import PORTS, general_width, ladder
-from ..tile import each_tile, multiply_panels, pieces, tile_count
-from ..worklist import Blocks, Worklist, batch_arguments
+from ..common.matrix import Matrix, load_row
+from ..common.numbers import Layout, assemble, dynamic, separate
+from ..common.problem import Attention, count
+from ..common.worklist import Blocks, Worklist, batch_arguments
+from ..matmul.shapes import PORTS, general_width, ladder
+from ..matmul.tile import each_tile, multiply_panels, pieces, tile_count
+from ..reduction.normalising import finite_or_zero, scaled, softmax_scale
 from . import careful
 
 STRIP_VECTORS = 2
@@ -49,17 +49,17 @@ def launch_form(form: type[Form], problem: Attention, cpu: CPU, strip: int, stri
     q, k, v, *masks, out = (Layout.by_kind(operand, False) for operand in p.operands)
     # A mask that is the same for every query is read as scalars, so that much is built in.
     layouts = (q, k, v, *(mask if mask.row_stride else mask._replace(row_stride=0) for mask in masks), out)
-    sizes = late(p.queries), late(p.keys), p.depth, p.value_depth
-    settings, cut = (p.scale, p.causal, p.hidden, p.blanks), (late(block), late(strip * strips_in_task))
+    sizes = dynamic(p.queries), dynamic(p.keys), p.depth, p.value_depth
+    settings, cut = (p.scale, p.causal, p.hidden, p.blanks), (dynamic(block), dynamic(strip * strips_in_task))
     pairs = items * ceil_div(p.queries, strip) * max(strip, 4) * p.keys / (2 if p.causal else 1)
     cycles = pairs * ((p.depth + p.value_depth) / PORTS + 6) / width
     rows = (1 + len(masks)) * BLOCK_KEYS + strips_in_task * (p.depth + 2)
     columns = p.value_depth + value_strip(cpu, width) + (k.dtype != p.dtype) * (p.depth + width)
     scratch = (rows * STRIP_VECTORS * width + BLOCK_KEYS * columns) * size
-    spans_offset = late(scratch) if p.keys > 2 * SPAN_KEYS else None
+    spans_offset = dynamic(scratch) if p.keys > 2 * SPAN_KEYS else None
     scratch += strip * strips_in_task * careful.row_bytes(cpu, p.value_depth) if spans_offset else 0
     schedule, arguments = separate(
-        Schedule(*sizes, layouts, *settings, *cut, spans_offset, Blocks(late(tasks), 1))
+        Schedule(*sizes, layouts, *settings, *cut, spans_offset, Blocks(dynamic(tasks), 1))
     )
     order, arguments = tuple(range(len(layouts))), arguments + batch_arguments(p.axes)
     return Launch(form(schedule), order, arguments, items * tasks, cycles, scratch)

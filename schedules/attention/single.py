@@ -7,9 +7,9 @@ from ...codegen import maths
 from ...codegen.kernel import Launch
 from ...codegen.values import Index, Value, choose, minimum
 from ...core.cpus import CPU
-from ..matrix import Matrix, load_row, spans
-from ..problem import Attention
-from ..tile import Accumulators, zeros
+from ..common.matrix import Matrix, load_row, spans
+from ..common.problem import Attention
+from ..matmul.tile import Accumulators, zeros
 from .head import Form, Head, launch_form
 
 FEW_QUERIES = 3

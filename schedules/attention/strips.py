@@ -10,10 +10,10 @@ from ...codegen.kernel import Launch
 from ...codegen.values import Index, Value, ceil_div, choose, minimum
 from ...codegen.vectors import Vectors, join, resize
 from ...core.cpus import CPU
-from ..matrix import Matrix, load_row, pack
-from ..problem import Attention, count
-from ..tile import Accumulators, multiply_panels, pieces
-from ..tiled import SWEEP_ROWS
+from ..common.matrix import Matrix, load_row, pack
+from ..common.problem import Attention, count
+from ..matmul.tile import Accumulators, multiply_panels, pieces
+from ..matmul.tiled import SWEEP_ROWS
 from .head import BLOCK_KEYS, STRIP_VECTORS, Block, Form, Head, groups, launch_form, value_strip
 
 TASK_STRIPS = 16

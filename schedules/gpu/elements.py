@@ -11,18 +11,18 @@ from ...codegen.values import Index, Value
 from ...codegen.vectors import Vectors
 from ...core.dtypes import DType
 from ...core.gpus import GPU
-from .. import gather
-from ..numbers import late, separate
-from ..problem import Axis, Gather, Pointwise, count
+from ..common.numbers import dynamic, separate
+from ..common.problem import Axis, Gather, Pointwise, count
+from ..indexing import gather
 from .threads import (
     Template,
     blocks_for,
     coordinates,
+    dynamic_axes,
     element,
     element_axes,
     in_triangle,
     item,
-    late_axes,
     load_chunk,
     located,
     store_chunk,
@@ -50,14 +50,14 @@ def launch(problem: Pointwise | Gather, gpu: GPU) -> Grid:
     width = _width(problem, axes[-1]) if isinstance(problem, Pointwise) else 1
     extent, strides = axes[-1]
     axes = (*axes[:-1], Axis(extent // width, tuple(stride * width for stride in strides)))
-    common, blocks = (late(count(axes)), late_axes(axes), dtypes), blocks_for(count(axes), gpu)
+    common, blocks = (dynamic(count(axes)), dynamic_axes(axes), dtypes), blocks_for(count(axes), gpu)
     if isinstance(problem, Pointwise):
         contiguous = tuple(width > 1 and stride > 0 for stride in strides)
         schedule, arguments = separate(
             Schedule(*common, problem.formula, problem.triangle, (), width, contiguous)
         )
         return Grid(Mapping(schedule, len(order)), order, arguments, blocks)
-    indexed = tuple((late(size), late(stride)) for size, stride in problem.indexed)
+    indexed = tuple((dynamic(size), dynamic(stride)) for size, stride in problem.indexed)
     schedule, arguments = separate(Schedule(*common, Formula(dtypes[:1]), indexed=indexed))
     if len(order) > 1:
         return Grid(Gathering(schedule, len(order)), order, arguments, blocks)

@@ -10,13 +10,13 @@ from ...codegen.ptx import CHUNK, WARP
 from ...codegen.values import Index, Value
 from ...codegen.vectors import Vectors
 from ...core.gpus import GPU
-from ..lines.kernel import emit_line
-from ..lines.line import Combine, Line, Pass
-from ..matrix import Matrix
-from ..numbers import Layout, late, separate
-from ..pointwise import Fused
-from ..problem import Axis, Lines, count, merged
-from .threads import THREADS, Template, blocks_for, item, late_axes, tasks
+from ..common.matrix import Matrix
+from ..common.numbers import Layout, dynamic, separate
+from ..common.problem import Axis, Lines, count, merged
+from ..elementwise.pointwise import Fused
+from ..reduction.kernel import emit_line
+from ..reduction.line import Combine, Line, Pass
+from .threads import THREADS, Template, blocks_for, dynamic_axes, item, tasks
 
 SHORT, LONG = 8, 2048  # lengths
 _MANY = 8192  # lines, which fill a GPU even with one thread each
@@ -40,7 +40,9 @@ def launch(problem: Lines, gpu: GPU) -> Grid:
     team = 1 if alone else WARP if length <= LONG else THREADS
     before, after = Fused.of(problem.before, operands[:inputs]), Fused.of(problem.after, operands[inputs:-1])
     op, target = Pass.of(problem, True, False), Layout.by_kind(operands[-1], False)
-    schedule, arguments = separate(Schedule(op, team, late(lines), late_axes(axes), before, after, target))
+    schedule, arguments = separate(
+        Schedule(op, team, dynamic(lines), dynamic_axes(axes), before, after, target)
+    )
     order = tuple(range(len(operands)))
     return Grid(Passes(schedule, len(order)), order, arguments, blocks_for(lines * team, gpu))
 

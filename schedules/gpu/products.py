@@ -9,10 +9,10 @@ from ...codegen.ptx import CHUNK
 from ...codegen.values import I64, Index, Value, equal
 from ...codegen.vectors import Vectors
 from ...core.dtypes import DType
-from ..matrix import Matrix
-from ..numbers import Layout, late
-from ..pointwise import Expression, Fused
-from ..problem import Operand, Product
+from ..common.matrix import Matrix
+from ..common.numbers import Layout, dynamic
+from ..common.problem import Operand, Product
+from ..elementwise.pointwise import Expression, Fused
 from .threads import in_triangle
 
 
@@ -81,7 +81,9 @@ class Numbers(NamedTuple):
         epilogue = Fused.of(p.epilogue or Formula((p.dtype,)), p.extras)
         layouts = (Layout.of(x, True) if exact else _by_kind(x) for x in (p.a, p.b, p.c))
         a, b, c = layouts
-        return Numbers(late(p.m, exact), late(p.n, exact), late(p.k, exact), a, b, c, epilogue, p.triangle)
+        return Numbers(
+            dynamic(p.m, exact), dynamic(p.n, exact), dynamic(p.k, exact), a, b, c, epilogue, p.triangle
+        )
 
     @property
     def dtype(self) -> DType:
@@ -96,5 +98,5 @@ class Numbers(NamedTuple):
 def _by_kind(x: Operand) -> Layout:
     """The stride of the contiguous axis is built in."""
     return Layout(
-        x.dtype, late(x.row_stride, x.by_columns and not x.by_rows), late(x.column_stride, x.by_rows)
+        x.dtype, dynamic(x.row_stride, x.by_columns and not x.by_rows), dynamic(x.column_stride, x.by_rows)
     )

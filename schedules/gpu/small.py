@@ -15,11 +15,11 @@ from ...codegen.ptx import CHUNK, WARP
 from ...codegen.values import Index, Value, ceil_div, equal, minimum
 from ...codegen.vectors import Vectors
 from ...core.gpus import GPU
-from ..matrix import Matrix, spans
-from ..numbers import late, separate
-from ..problem import Axis, Operand, Product
+from ..common.matrix import Matrix, spans
+from ..common.numbers import dynamic, separate
+from ..common.problem import Axis, Operand, Product
 from .products import Numbers
-from .threads import Template, aligned_elements, blocks_for, item, late_axes, multiply_add, tasks
+from .threads import Template, aligned_elements, blocks_for, dynamic_axes, item, multiply_add, tasks
 
 LIMIT, ROWS = 32, 4
 _REPAYS_COMPILING = 4096  # items
@@ -70,7 +70,7 @@ def _launch(p: Product, exact: bool, team: int, gpu: GPU) -> Grid:
     elif exact and not p.triangle:
         columns = min(_widest(p, 1, p.b, p.k, p.n), _widest(p, 2, p.c, p.m, p.n), ROWS)
     total = p.batch * ceil_div(p.m, rows) * p.n // columns
-    numbers = Numbers.of(p, exact), late_axes(p.axes), late(total)
+    numbers = Numbers.of(p, exact), dynamic_axes(p.axes), dynamic(total)
     schedule, arguments = separate(Schedule(*numbers, rows, columns, team, depth))
     return Grid(Columns(schedule, len(p.order)), p.order, arguments, blocks_for(total * team, gpu))
 

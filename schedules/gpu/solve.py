@@ -8,10 +8,10 @@ from ...codegen.grid import Grid
 from ...codegen.values import Index, Value
 from ...codegen.vectors import Vectors
 from ...core.gpus import GPU
-from ..matrix import Matrix
-from ..numbers import Layout, late, separate
-from ..problem import Axis, Solve, count
-from .threads import Template, blocks_for, element, item, late_axes, multiply_add, tasks
+from ..common.matrix import Matrix
+from ..common.numbers import Layout, dynamic, separate
+from ..common.problem import Axis, Solve, count
+from .threads import Template, blocks_for, dynamic_axes, element, item, multiply_add, tasks
 
 
 class Schedule(NamedTuple):
@@ -27,9 +27,9 @@ class Schedule(NamedTuple):
 def launch(problem: Solve, gpu: GPU) -> Grid:
     total, order = count(problem.axes) * problem.columns, tuple(range(3 + problem.scaled))
     layouts = tuple(Layout.of(operand, False) for operand in (problem.a, problem.b, problem.x))
-    sizes = late(problem.n), late(problem.columns), late(total)
+    sizes = dynamic(problem.n), dynamic(problem.columns), dynamic(total)
     schedule, arguments = separate(
-        Schedule(*sizes, layouts, late_axes(problem.axes), problem.triangle > 0, problem.unit)
+        Schedule(*sizes, layouts, dynamic_axes(problem.axes), problem.triangle > 0, problem.unit)
     )
     return Grid(Substitution(schedule, len(order)), order, arguments, blocks_for(total, gpu))
 

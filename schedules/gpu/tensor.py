@@ -15,8 +15,8 @@ from ...codegen.values import I32, Index, Value, choose, maximum, minimum, selec
 from ...codegen.vectors import join, splat
 from ...core.dtypes import FLOAT8, FLOAT32, SHORT_FLOATS, listed
 from ...core.gpus import GPU
-from ..matrix import Matrix
-from ..problem import Operand, Product
+from ..common.matrix import Matrix
+from ..common.problem import Operand, Product
 from . import worklists
 from .threads import Template
 from .worklists import Tiled, Worklist

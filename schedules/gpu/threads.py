@@ -13,8 +13,8 @@ from ...codegen.values import I64, PTR, Index, Value, ceil_div, equal
 from ...codegen.vectors import Vectors
 from ...core.dtypes import DType, parts
 from ...core.gpus import GPU
-from ..numbers import late
-from ..problem import Axis, Operand, merged
+from ..common.numbers import dynamic
+from ..common.problem import Axis, Operand, merged
 
 THREADS = 256
 _BLOCKS_PER_MULTIPROCESSOR = 32  # a few times what can be resident, so that none waits long for the last
@@ -42,8 +42,8 @@ def tasks(f: Function, total: Index, team: int = 1) -> Iterator[Index]:
     return f.range((ptx.block(f) * THREADS + ptx.thread(f)) // team, total, ptx.blocks(f) * (THREADS // team))
 
 
-def late_axes(axes: Sequence[Axis]) -> tuple[Axis, ...]:
-    return tuple(Axis(late(extent), tuple(map(late, strides))) for extent, strides in axes)
+def dynamic_axes(axes: Sequence[Axis]) -> tuple[Axis, ...]:
+    return tuple(Axis(dynamic(extent), tuple(map(dynamic, strides))) for extent, strides in axes)
 
 
 def element_axes(problem: Any, merge: bool = True) -> tuple[Axis, ...]:

@@ -12,8 +12,8 @@ from ...codegen.ptx import CHUNK
 from ...codegen.values import Index, Value
 from ...codegen.vectors import Vectors
 from ...core.gpus import GPU
-from ..matrix import Matrix
-from ..problem import Product
+from ..common.matrix import Matrix
+from ..common.problem import Product
 from . import worklists
 from .threads import THREADS, Template, element, multiply_add
 from .worklists import Tiled, Worklist

@@ -11,11 +11,11 @@ from ...codegen.builder import Function, map_leaves
 from ...codegen.grid import DeviceKernel, Grid
 from ...codegen.values import PTR, WORD, Index, Value, ceil_div, minimum, select
 from ...core.dtypes import DType
-from ..groups import filling
-from ..numbers import assemble, late, separate
-from ..problem import Axis, Product, Products, Segmented
+from ..common.numbers import assemble, dynamic, separate
+from ..common.problem import Axis, Product, Products, Segmented
+from ..grouped import filling
 from .products import Bound, Numbers
-from .threads import item, late_axes
+from .threads import dynamic_axes, item
 
 BAND = 8  # rows of tiles
 Tiled = Product | Products | Segmented
@@ -50,7 +50,7 @@ class Batch(NamedTuple):
 
 
 class Listed(NamedTuple):
-    """After the addresses, its table has a row for each member: its first tile, and its late numbers."""
+    """After the addresses, its table has a row for each member: its first tile, and its dynamic numbers."""
 
     product: Numbers  # with None for each of those
     total: Index
@@ -125,11 +125,13 @@ def launch(
     p = arranged(problem)
     if isinstance(problem, Product):
         total = p.batch * _tile_count(p.m, p.n, side)
-        batch, arguments = separate(Batch(Numbers.of(p), late(total), late_axes(p.axes)))
+        batch, arguments = separate(Batch(Numbers.of(p), dynamic(total), dynamic_axes(p.axes)))
         return Grid(kernel(batch, len(p.order)), p.order, arguments, min(total, most_blocks))
     if isinstance(problem, Segmented):
         (dtype, *strides), order = problem.segments, tuple(range(len(p.order) + 1))
-        layer, arguments = separate(Segments(Numbers.of(p), late(problem.groups), dtype, *map(late, strides)))
+        layer, arguments = separate(
+            Segments(Numbers.of(p), dynamic(problem.groups), dtype, *map(dynamic, strides))
+        )
         most = _tile_count(p.m + side * problem.groups, p.n, side)
         failure = partial(filling.bad_offset, p.m)
         return Grid(kernel(layer, len(order) + 1), order, arguments, max(1, min(most, most_blocks)), failure)
@@ -137,7 +139,7 @@ def launch(
     *firsts, total = itertools.accumulate((_tile_count(x.m, x.n, side) for x in members), initial=0)
     rows = [(first, *separate(Numbers.of(x))[1]) for first, x in zip(firsts, members, strict=True)]
     numbers = map_leaves(separate(Numbers.of(p))[0], type(...), lambda _: None)
-    listed, arguments = separate(Listed(numbers, late(total), late(len(rows)), len(rows[0])))
+    listed, arguments = separate(Listed(numbers, dynamic(total), dynamic(len(rows)), len(rows[0])))
     order = tuple(number * len(x.order) + index for number, x in enumerate(members) for index in x.order)
     return Grid(
         kernel(listed, 1), order, arguments, min(total, most_blocks), table=tuple(itertools.chain(*rows))

@@ -8,7 +8,7 @@ from ...codegen.conversions import lane_type
 from ...codegen.values import I32, I64, PTR, VOID, WORD, Index, Type, Value
 from ...core.cpus import CPU
 from ...core.dtypes import BFLOAT16, FLOAT16, FLOAT32, INT8, INT32, UINT8, DType
-from ...schedules.problem import Operand
+from ...schedules.common.problem import Operand
 from .library import Binding
 
 LETTERS = {"float32": "s", "float64": "d", "complex64": "c", "complex128": "z"}

@@ -12,8 +12,8 @@ from ...core.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, HALVES, INT8, IN
 from ...core.gpus import GPU
 from ...runtime.cuda.device import Device
 from ...runtime.cuda.program import Enqueue, LibraryCall
-from ...schedules.problem import Axis, Operand, Product, Products, Routine
-from ..row import LIBRARY_PRIORITY, OnDevice, Row
+from ...schedules.common.problem import Axis, Operand, Product, Products, Routine
+from ..implementation import LIBRARY_PRIORITY, Implementation, OnDevice
 from . import calling
 from .nvidia import Api
 
@@ -239,15 +239,17 @@ def _trsm_name(routine: Routine) -> str:
 
 def _routine_row(
     op: str, name: Callable[[Routine], str], bind: Callable[[Routine, Device, Sequence[int]], Enqueue]
-) -> Row:
+) -> Implementation:
     def launch(routine: Routine, _: GPU) -> LibraryCall:
         return LibraryCall(functools.partial(bind, routine), tuple(range(len(routine.operands) + 1)))
 
     return _row(op, lambda _: None, lambda routine: _LETTERS[routine.dtype] + name(routine), launch)
 
 
-def _row(op: str, rejects: Callable[[Any], str | None], name: Callable[[Any], str], launch: Any) -> Row:
-    return Row(
+def _row(
+    op: str, rejects: Callable[[Any], str | None], name: Callable[[Any], str], launch: Any
+) -> Implementation:
+    return Implementation(
         f"{op}.cublas",
         LIBRARY_PRIORITY,
         lambda problem, _: rejects(problem),

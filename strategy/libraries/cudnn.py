@@ -8,8 +8,8 @@ import numpy as np
 from ...core.dtypes import FLOAT32, FLOAT64
 from ...runtime.cuda.device import Device
 from ...runtime.cuda.program import Enqueue, LibraryCall
-from ...schedules.problem import Lines, count
-from ..row import LIBRARY_PRIORITY, OnDevice, Row
+from ...schedules.common.problem import Lines, count
+from ..implementation import LIBRARY_PRIORITY, Implementation, OnDevice
 from .nvidia import Api
 
 _SIGNATURES = {
@@ -54,7 +54,7 @@ def _bind(problem: Lines, device: Device, addresses: Sequence[int]) -> Enqueue:
 
 
 ROWS = (
-    Row(
+    Implementation(
         "softmax.cudnn",
         LIBRARY_PRIORITY,
         lambda problem, _: _rejects(problem),

@@ -9,11 +9,11 @@ from ...codegen.values import Index, Value, select
 from ...codegen.vectors import Vectors
 from ...core.cpus import CPU
 from ...core.dtypes import INT8, INT32, UINT8
-from ...schedules.matrix import Matrix, pack, padded_row, write
-from ...schedules.numbers import Layout, assemble, late, separate
-from ...schedules.problem import Product
-from ...schedules.sharing import cycles
-from ...schedules.worklist import Worklist, batch_arguments
+from ...schedules.common.matrix import Matrix, pack, padded_row, write
+from ...schedules.common.numbers import Layout, assemble, dynamic, separate
+from ...schedules.common.problem import Product
+from ...schedules.common.worklist import Worklist, batch_arguments
+from ...schedules.matmul.sharing import cycles
 from . import calling
 from .calling import NO_TRANSPOSE, TRANSPOSE, GemmRoutine
 from .library import Binding
@@ -85,13 +85,13 @@ def launch(product: Product, cpu: CPU, binding: Binding, thread_control: tuple[i
             step >= spans * dtype.itemsize or (step == 0 and not is_result)
         )
         whole_runs = whole_runs and regular and not staged
-        flag = late(TRANSPOSE if transposed else NO_TRANSPOSE)
-        arguments.append(Argument(Layout.of(operand, False), staged, late(offset), flag, late(leading)))
+        flag = dynamic(TRANSPOSE if transposed else NO_TRANSPOSE)
+        arguments.append(Argument(Layout.of(operand, False), staged, dynamic(offset), flag, dynamic(leading)))
     narrow = calling.narrow_integers(binding, cpu)
     a, b, c = arguments
-    sizes = late(binding.address(used.name)), late(m), late(n), late(k)
+    sizes = dynamic(binding.address(used.name)), dynamic(m), dynamic(n), dynamic(k)
     call, passed = separate(
-        Call(*sizes, a, b, c, used, batched, late(whole_runs), narrow, tuple(map(late, thread_control)))
+        Call(*sizes, a, b, c, used, batched, dynamic(whole_runs), narrow, tuple(map(dynamic, thread_control)))
     )
     passed += batch_arguments(product.axes)
     cost = cycles(product, cpu)

@@ -16,11 +16,11 @@ from ...codegen.vectors import Vectors
 from ...core.cpus import CPU
 from ...core.dtypes import DType
 from ...core.errors import OutOfMemoryError, SelectionError
-from ...schedules.groups import epilogue
-from ...schedules.groups.body import Piece, fill_with_zeros, piece_of
-from ...schedules.matrix import Matrix, pack, padded_row, write
-from ...schedules.numbers import assemble, late, separate
-from ...schedules.problem import Group
+from ...schedules.common.matrix import Matrix, pack, padded_row, write
+from ...schedules.common.numbers import assemble, dynamic, separate
+from ...schedules.common.problem import Group
+from ...schedules.grouped import epilogue
+from ...schedules.grouped.body import Piece, fill_with_zeros, piece_of
 from . import calling
 from .calling import NO_TRANSPOSE, ROW_MAJOR, TRANSPOSE, GemmRoutine
 from .library import Binding
@@ -61,22 +61,22 @@ def launch(group: Group, cpu: CPU, binding: Binding, thread_control: tuple[int, 
     used, kind, process = routine(group), group.kinds[0], ctypes.CDLL(None)
     grouped = f"{used.name}_group" in binding.symbols
     malloc, free = (
-        late(ctypes.cast(process[name], ctypes.c_void_p).value or 0) for name in ("malloc", "free")
+        dynamic(ctypes.cast(process[name], ctypes.c_void_p).value or 0) for name in ("malloc", "free")
     )
     call, passed = separate(
         Call(
-            late(binding.address(used.name + "_group" * grouped)),
+            dynamic(binding.address(used.name + "_group" * grouped)),
             malloc,
             free,
-            late(group.count),
-            late(group.words),
+            dynamic(group.count),
+            dynamic(group.words),
             kind.a,
             kind.b,
             used,
             grouped,
             calling.largest(binding),
             calling.narrow_integers(binding, cpu),
-            tuple(map(late, thread_control)),
+            tuple(map(dynamic, thread_control)),
         )
     )
     return Launch(Grouped(call), (0,), passed, 1, group.cycles, calls_library=True, failure=_failure)

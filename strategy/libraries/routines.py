@@ -9,9 +9,9 @@ from ...codegen.kernel import Frame, Kernel, Launch
 from ...codegen.values import I32, I64, VOID, Index, Value, select
 from ...core.cpus import CPU
 from ...core.dtypes import DType
-from ...schedules.numbers import assemble, late, separate
-from ...schedules.problem import Operand, Routine
-from ...schedules.worklist import Worklist, batch_arguments
+from ...schedules.common.numbers import assemble, dynamic, separate
+from ...schedules.common.problem import Operand, Routine
+from ...schedules.common.worklist import Worklist, batch_arguments
 from . import calling
 from .calling import NO_TRANSPOSE, ROW_MAJOR, TRANSPOSE
 from .library import Binding
@@ -110,8 +110,8 @@ def launch(routine: Routine, cpu: CPU, binding: Binding, thread_control: tuple[i
         addressing.append(
             [
                 Parameter("address", index),
-                Parameter("size", late(step)),
-                *[Parameter("stride", index, late(span))] * batched,
+                Parameter("size", dynamic(step)),
+                *[Parameter("stride", index, dynamic(span))] * batched,
             ]
         )
     flags = {
@@ -130,20 +130,20 @@ def launch(routine: Routine, cpu: CPU, binding: Binding, thread_control: tuple[i
         "stored_columns": m if flipped[0] else k,
     }
     words = {
-        **{word: [Parameter("flag", late(value))] for word, value in flags.items()},
-        **{word: [Parameter("size", late(value))] for word, value in sizes.items()},
+        **{word: [Parameter("flag", dynamic(value))] for word, value in flags.items()},
+        **{word: [Parameter("size", dynamic(value))] for word, value in sizes.items()},
         **{word: [Parameter("factor", index)] for index, word in enumerate(("alpha", "beta"))},
         **dict(zip(_operands(routine), addressing, strict=True)),
     }
     parameters = tuple(each for word in SIGNATURES[routine.op][1].split() for each in words[word])
-    narrow, control = calling.narrow_integers(binding, cpu), tuple(map(late, thread_control))
+    narrow, control = calling.narrow_integers(binding, cpu), tuple(map(dynamic, thread_control))
     call, passed = separate(
         Call(
-            late(binding.address(name)),
+            dynamic(binding.address(name)),
             parameters,
             routine.dtype,
             batched,
-            late(whole_runs and batched),
+            dynamic(whole_runs and batched),
             narrow,
             control,
         )

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from ...codegen.kernel import Launch
 from ...core.target import Target
-from ...schedules.problem import Group, Product, Routine
-from ..row import GROUP_OPS, LIBRARY_PRIORITY, Row
+from ...schedules.common.problem import Group, Product, Routine
+from ..implementation import GROUP_OPS, LIBRARY_PRIORITY, Implementation
 from . import calling, gemm, group, routines
 from .library import Library
 
@@ -18,10 +18,12 @@ class Rows:
     refusal: Callable[[Target], str | None] = lambda _: None
     thread_control: Callable[[int], tuple[int, ...]] = lambda _: ()
 
-    def all(self) -> list[Row]:
+    def all(self) -> list[Implementation]:
         offered = (op for op, (name, _) in routines.SIGNATURES.items() if self.spelling(f"s{name}"))
         return [
-            Row(f"{op}.{self.library.name}", LIBRARY_PRIORITY, self._rejects, self._summary, self._launch)
+            Implementation(
+                f"{op}.{self.library.name}", LIBRARY_PRIORITY, self._rejects, self._summary, self._launch
+            )
             for op in ("batch_matmul", *GROUP_OPS, *offered)
         ]
 

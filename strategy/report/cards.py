@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from ...core.timing import duration
 from ..counting import counted
-from ..row import provider_of
+from ..implementation import provider_of
 from .markup import Markup, bar, join, start_tag, table, tag
 from .profile import Profile
 from .providers import Palette
@@ -70,7 +70,7 @@ def _step(at: int, profile: Profile) -> list[str]:
     return timing + [f"shared with {plural(len(members) - 1, 'other node')}"] * (len(members) > 1)
 
 
-@functools.lru_cache(256)  # a model's layers repeat a few contests
+@functools.lru_cache(256)  # a model's layers repeat a few selections
 def _candidates(candidates: tuple[Candidate, ...]) -> Markup:
     times = [candidate.seconds for candidate in candidates if candidate.seconds is not None]
     rows = []

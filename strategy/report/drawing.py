@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from ...core.timing import duration
 from ..counting import counted
-from ..row import provider_of
+from ..implementation import provider_of
 from .layout import BOX_HEIGHT, BOX_WIDTH, CAPTION, FRAME_MARGIN, PORT_ROW, TIME_WIDTH, Layout
 from .markup import Markup, join, tag
 from .profile import Profile

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterable
 
 from .. import table
-from ..row import provider_of
+from ..implementation import provider_of
 from .markup import Markup, tag
 
 # Each has one hue in every report, and those that can share a target are far apart.

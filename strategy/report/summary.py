@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from ...core.timing import duration
-from ..row import provider_of
+from ..implementation import provider_of
 from .cards import link
 from .markup import Markup, bar, table, tag
 from .profile import Profile

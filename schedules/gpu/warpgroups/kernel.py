@@ -10,8 +10,8 @@ from ....codegen.hopper import ROW_BYTES, SIDE, SQUARE_BYTES, STEP, WARPGROUP
 from ....codegen.ptx import WARP
 from ....codegen.values import Index, Value, ceil_div, equal
 from ....core.dtypes import FLOAT32, DType
-from ...pointwise import Fused
-from ...problem import Axis
+from ...common.problem import Axis
+from ...elementwise.pointwise import Fused
 from ..threads import Template, coordinates, located
 from ..worklists import banded
 from .ring import Ring

@@ -8,10 +8,10 @@ from ....codegen.hopper import ROW_BYTES, SIDE
 from ....codegen.ptx import CHUNK
 from ....core.dtypes import HALVES
 from ....core.gpus import GPU
-from ...numbers import late, separate
-from ...pointwise import Fused
-from ...problem import Operand, Product
-from ..threads import late_axes
+from ...common.numbers import dynamic, separate
+from ...common.problem import Operand, Product
+from ...elementwise.pointwise import Fused
+from ..threads import dynamic_axes
 from . import tiling as tilings
 from .kernel import Schedule, Specialised
 from .tiling import STRIP_ROWS
@@ -43,11 +43,11 @@ def launch(problem: Product, gpu: GPU) -> Grid:
     places = tiling.rows, tiling.columns // tiling.cluster
     box_rows = tuple(SIDE if flag else count for flag, count in zip(transposed, places, strict=True))
     schedule = Schedule(
-        m=late(p.m),
-        n=late(p.n),
-        k=late(p.k),
-        total=late(tiling.count(p)),
-        axes=late_axes(p.axes),
+        m=dynamic(p.m),
+        n=dynamic(p.n),
+        k=dynamic(p.k),
+        total=dynamic(tiling.count(p)),
+        axes=dynamic_axes(p.axes),
         batched=tuple(_own_axes(p, position) for position in range(3)),
         dtype=p.a.dtype,
         transposed=transposed,

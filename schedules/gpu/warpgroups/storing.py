@@ -9,7 +9,7 @@ from ....codegen.hopper import ROW_BYTES, SIDE
 from ....codegen.ptx import CHUNK, WARP
 from ....codegen.values import Index, Value, equal, minimum
 from ....codegen.vectors import Vectors, join, splat
-from ...pointwise import Expression
+from ...elementwise.pointwise import Expression
 from .tiling import STRIP_BYTES
 
 _MOST_UNROLLED_CYCLES = 3  # a longer formula is emitted for one strip only, so that it stays in the cache

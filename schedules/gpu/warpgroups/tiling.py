@@ -5,7 +5,7 @@ from typing import NamedTuple
 from ....codegen.hopper import BARRIER_BYTES, ROW_BYTES, SIDE, WARPGROUP
 from ....codegen.ptx import WARP
 from ....codegen.values import ceil_div
-from ...problem import Product
+from ...common.problem import Product
 
 CONSUMERS = 2  # warpgroups that multiply
 WARPS = WARPGROUP // WARP

@@ -1,0 +1,1 @@
+"""The operators, and how a call on arrays runs at once."""

@@ -1,0 +1,1 @@
+"""Products, all built round one register tile."""
