@@ -35,7 +35,7 @@ def _binary(op: str, reflected: bool = False) -> Callable[[Value, Any], Value]:
     def method(self: Value, other: Any) -> Value:
         if other is None or type(other) is str:
             return cast(Value, NotImplemented)
-        return UFUNCS[op](*((other, self) if reflected else (self, other)))
+        return self._pointwise(op, *((other, self) if reflected else (self, other)))
 
     return method
 
@@ -119,6 +119,10 @@ class Value:
     __lt__, __le__, __gt__, __ge__ = map(_binary, ("less", "less_equal", "greater", "greater_equal"))
     __eq__, __ne__ = _binary("equal"), _binary("not_equal")  # type: ignore[assignment]
     __hash__ = object.__hash__
+
+    @staticmethod
+    def _pointwise(op: str, *operands: Any) -> Value:
+        return UFUNCS[op](*operands)
 
     def __neg__(self) -> Value:
         return UFUNCS["negative"](self)

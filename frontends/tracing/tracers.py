@@ -143,15 +143,6 @@ def _elementwise(op: str, *operands: Any) -> Tracer:
     return Tracer.of(pointwise.apply(op, *(values_in(x) for x in given)), operands)
 
 
-def _binary(op: str, reflected: bool = False) -> Callable[..., Any]:
-    def method(self: Tracer, other: Any) -> Any:
-        if other is None or type(other) is str:
-            return NotImplemented
-        return _elementwise(op, *((other, self) if reflected else (self, other)))
-
-    return method
-
-
 def _in_place(function: Callable[[Any, Any], Any], symbol: str) -> Callable[..., Any]:
     def method(self: Tracer, other: Any) -> Any:
         result = function(self, other)
@@ -372,19 +363,7 @@ class Tracer(Value):
     max, min = map(_extreme, ("max", "min"))
     __neg__, __abs__, __invert__ = map(_computing, ("__neg__", "__abs__", "__invert__"))
     __matmul__, __rmatmul__ = map(_computing, ("__matmul__", "__rmatmul__"))
-    __add__, __radd__ = _binary("add"), _binary("add", True)
-    __sub__, __rsub__ = _binary("subtract"), _binary("subtract", True)
-    __mul__, __rmul__ = _binary("multiply"), _binary("multiply", True)
-    __truediv__, __rtruediv__ = _binary("divide"), _binary("divide", True)
-    __floordiv__, __rfloordiv__ = _binary("floor_divide"), _binary("floor_divide", True)
-    __mod__, __rmod__ = _binary("remainder"), _binary("remainder", True)
-    __pow__, __rpow__ = _binary("power"), _binary("power", True)
-    __and__ = __rand__ = _binary("bitwise_and")
-    __or__ = __ror__ = _binary("bitwise_or")
-    __xor__ = __rxor__ = _binary("bitwise_xor")
-    __lt__, __le__, __gt__, __ge__ = map(_binary, ("less", "less_equal", "greater", "greater_equal"))
-    __eq__, __ne__ = _binary("equal"), _binary("not_equal")
-    __hash__ = object.__hash__
+    _pointwise = staticmethod(_elementwise)
     __iadd__, __isub__ = _in_place(operator.add, "+="), _in_place(operator.sub, "-=")
     __imul__, __itruediv__ = _in_place(operator.mul, "*="), _in_place(operator.truediv, "/=")
     __ifloordiv__, __imod__ = _in_place(operator.floordiv, "//="), _in_place(operator.mod, "%=")
