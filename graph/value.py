@@ -183,8 +183,10 @@ def _resolved(setting: Any, sizes: Mapping[str, int]) -> Any:
 
 
 def graph_of(*operands: Any) -> Graph:
-    """At least one is a value."""
-    return next(operand.graph for operand in operands if isinstance(operand, Value))
+    for operand in operands:
+        if isinstance(operand, Value):
+            return operand.graph
+    raise ArgumentError("a graph value was given where NumPy's function takes no operand")
 
 
 def source_of(value: Value) -> Value:

@@ -192,6 +192,7 @@ def gemv_batch(a: Value, x: Value, factors: Value, y: Value | None, special: Spe
         )
     call = Call("gemv_batch", factors, y, ("a", a, 2), ("x", x, 1))
     a = call.operand(a, "trans", trans)
+    call.inner(a.shape[-1], x.shape[-1])
     shape = call.shape([a.shape[:-2], x.shape[:-1]], a.shape[-2:-1])
     return layout.squeeze(
         call.node([a, x[..., None]], None if y is None else y[..., None], (*shape, 1), special), -1
@@ -217,6 +218,7 @@ def gemmt(
 ) -> Value:
     call = Call("gemmt", factors, c, ("a", a, 2), ("b", b, 2))
     a, b = call.operand(a, "trans_a", trans_a), call.operand(b, "trans_b", trans_b)
+    call.inner(a.shape[-1], b.shape[-2])
     side = call.graph.same(a.shape[-2], b.shape[-1], call.what, "the result must be square")
     shape = call.shape([a.shape[:-2], b.shape[:-2]], (side, side))
     return call.node([a, b], c, shape, special, triangle("gemmt", uplo))

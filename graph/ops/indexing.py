@@ -102,7 +102,8 @@ def _forwards(x: Value, size: Size, first: Any, last: Any, step: int) -> tuple[S
 
 def _infer_gather(what: str, x: Value, *indices: Value, axis: int, aligned: bool) -> TensorType:
     first, last = indices[0], axis + len(indices)
-    expect(0 <= axis < last <= x.ndim, what, "there are more indices than axes")
+    expect(0 <= axis <= (first.ndim if aligned else x.ndim), what, "its first axis is out of range")
+    expect(last <= x.ndim, what, "there are more indices than axes")
     for index in indices:
         if index.dtype.kind not in "iu":
             raise DTypeError(f"indices must be integers, got {index.dtype}")

@@ -205,7 +205,10 @@ def reshape(x: Value, shape: Any) -> Value:
         if 0 in new:
             raise ShapeError(f"{what}: -1 could be anything beside a size of 0")
         new[axis] = quotient(element_count(x.shape), element_count(new))
-    source = x.operands[0] if x.op is RESHAPE else x
+    source = x
+    if x.op is RESHAPE:  # the two become one, and x's own count may be the only one that is a number
+        _infer_reshape(what, x, shape=tuple(new))
+        (source,) = x.operands
     if tuple(new) in (x.shape, source.shape):
         return x if tuple(new) == x.shape else source
     return x.graph.add(RESHAPE, source, what=what, shape=tuple(new))

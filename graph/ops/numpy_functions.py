@@ -21,7 +21,7 @@ UFUNCS["matmul"] = _matmul
 
 @numpy_function("einsum")
 def _einsum(subscripts: str, *operands: Any, optimize: Any = True) -> Value:
-    return einsum.einsum(subscripts, *_lifted(*operands))
+    return einsum.einsum(subscripts, *map(graph_of(subscripts, *operands).lift, operands))
 
 
 @numpy_function("where")

@@ -176,9 +176,9 @@ def apply(op: str, *operands: Any) -> Value:
             for item in given
         ),
     ]
-    if op == "power" and (simpler := _simple_power(*values)) is not None:
-        return narrow(simpler, stored)
     what = f"{op} of {' and '.join([show(value.shape) for value in values])}"
+    if op == "power" and (simpler := _simple_power(what, *values)) is not None:
+        return narrow(simpler, stored)
     return narrow(graph.add(OPS[op], *values, what=what), stored)
 
 
@@ -291,9 +291,12 @@ def _is_size(operand: Any) -> bool:
     )
 
 
-def _simple_power(x: Value, exponent: Value) -> Value | None:
+def _simple_power(what: str, x: Value, exponent: Value) -> Value | None:
     known = scalar(exponent)
-    if known not in SIMPLE_EXPONENTS or exponent.ndim > x.ndim or math.prod(exponent.shape) != 1:
+    if (
+        known not in SIMPLE_EXPONENTS
+        or layout.broadcast_shape(x.graph, (x.shape, exponent.shape), what) != x.shape
+    ):
         return None
     if known == 0.5:
         return apply("sqrt", x)

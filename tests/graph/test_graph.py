@@ -177,3 +177,22 @@ def test_a_named_size_answers_only_what_its_formula_settles():
     )
     graph.output("y", x)
     assert 3 in sg.compile(graph).inputs["x"][0]
+
+
+def test_a_small_exponent_is_multiplied_out_even_if_it_is_broadcast():
+    graph = sg.Graph()
+    x = graph.input("x", ("n", 8))
+    graph.output("y", x ** sg.broadcast_to(graph.constant(np.float32(3)), x.shape))
+    assert sg.explain(graph).nodes[0].fused == ["multiply", "multiply"]
+
+
+def test_mistakes_are_named_when_the_graph_is_built():
+    x = sg.Graph().input("x", ("n", 4))
+    for mistake, message in (
+        (lambda: x.reshape(8).reshape(3, 5), "got 8 and 15"),
+        (lambda: np.einsum(x, [0, 1]), "subscripts must be a string"),
+        (lambda: sg.blas.gemmt(x, x), "summed sizes"),
+        (lambda: sg.blas.gemv_batch(x, x[:, 0], x[0]), "summed sizes"),
+    ):
+        with pytest.raises(sg.Error, match=message):
+            mistake()
