@@ -76,10 +76,10 @@ def race(title, flops, out, expected, contenders):
 def ours(function, *arrays, out):
     """Our calls wait by themselves."""
     graph = sg.jit(function).trace(*arrays)
-    return {
-        target: partial(sg.compile(graph, target), *arrays, out=out)
-        for target in ("cuda", "cuda -libs=cublas")
-    }
+    targets = ["cuda", "cuda -libs=cublas"]
+    if torch.cuda.get_device_capability() == (9, 0):
+        targets.append("cuda -arch=sm_90a")
+    return {target: partial(sg.compile(graph, target), *arrays, out=out) for target in targets}
 
 
 def large(m, n, k, fused):

@@ -5,7 +5,6 @@ from functools import partial
 from typing import Any
 
 from ..codegen.grid import Grid
-from ..core import gpus
 from ..core.gpus import GPU
 from ..core.target import Target
 from ..graph.ops import reductions, routines
@@ -24,11 +23,8 @@ def _on_tensor_cores(problem: Tiled, gpu: GPU) -> Grid:
 
 
 def _summary(launch: Launcher, problem: Any, target: Target) -> str:
-    """Without `-arch`, a call's own GPU decides the form."""
     assert isinstance(target.cpu, GPU)
-    usual = launch(problem, target.cpu).kernel.summary()
-    on_hopper = usual if target.cpu.capability else launch(problem, gpus.named("sm_90a")).kernel.summary()
-    return usual if on_hopper == usual else f"{usual}; on sm_90, {on_hopper}"
+    return launch(problem, target.cpu).kernel.summary()
 
 
 _PRODUCTS: dict[str, tuple[int, Launcher, Callable[[Any], str | None]]] = {

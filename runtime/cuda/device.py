@@ -77,8 +77,9 @@ class Device:
         """What to compile for."""
         if self.capability < (least := wanted.capability or gpus.OLDEST):
             raise UnavailableError(f"the code needs sm_{least}, and the {self.name} is sm_{self.capability}")
-        is_named = wanted.capability and not wanted.has_warpgroups
-        gpu = wanted if is_named else gpus.model(self.capability, for_it_alone=True)
+        gpu = gpus.model(
+            wanted.capability or self.capability, wanted.has_warpgroups and self.capability == 90
+        )
         return dataclasses.replace(gpu, multiprocessors=self.multiprocessors)
 
     def run[Result](self, work: Callable[..., Result], *arguments: Any) -> Result:

@@ -42,8 +42,8 @@ def test_ptxas_neither_spills_nor_serialises_the_products(tmp_path):
 def test_the_form_is_shown_and_takes_only_what_tensor_maps_describe():
     a = hollow(512, 512, dtype="bfloat16")
     assert "with wgmma" in summary(sg.matmul, a, a)
-    assert "; on sm_90, persistent" in summary(sg.matmul, a, a, target="cuda")
-    assert "wgmma" not in summary(sg.matmul, a, a, target="cuda -arch=sm_90")
+    for target in ("cuda", "cuda -arch=sm_90"):
+        assert "wgmma" not in summary(sg.matmul, a, a, target=target)
     assert "wgmma" not in summary(sg.matmul, *[hollow(512, 512, dtype="float8_e4m3fn")] * 2)
     for function in (lambda a: a @ a[:, :510], lambda a: a[:, 1:] @ a[1:], lambda a: a @ a > 0):
         assert "wgmma" not in summary(function, a)
@@ -55,7 +55,7 @@ class TestResults:
     def test_every_transposition_on_both_sides_of_each_edge(self, dtype, out_dtype):
         for sizes in ((1, 8, 8, 8), (3, 136, 264, 72), (2, 392, 120, 648)):
             for layouts in (*itertools.product(("c", "transposed"), repeat=2), ("heads", "heads")):
-                assert multiplies(TENSOR, sizes, dtype, (*layouts, layouts[0]), out_dtype)
+                assert multiplies(TENSOR, sizes, dtype, (*layouts, layouts[0]), out_dtype, HOPPER)
 
     @pytest.mark.parametrize("k", [40, 200, 1096])
     def test_many_tiles_for_each_block_with_an_epilogue_and_shared_operands(self, k):
@@ -64,7 +64,7 @@ class TestResults:
 
         shapes = (3, 1, 1001, k), (2, 2008, k), (2008,), (3, 2, 1001, 2008), (1001, 1)
         a, b, *extras = (integers(shape, "float16") for shape in shapes)
-        module = sg.compile(traced(function, a, b, *extras), "cuda")
+        module = sg.compile(traced(function, a, b, *extras), HOPPER)
         assert "wgmma" in module.explain().text(True)
         for _ in range(3):
             np.testing.assert_array_equal(module(a, b, *extras), function(a, b, *extras))
@@ -72,7 +72,7 @@ class TestResults:
     def test_a_view_of_the_result_is_all_that_is_written(self):
         a, b = integers((77, 24), "float16")[:, :19], integers((19, 40), "float16")
         memory = on_gpu(np.full((90, 64), 7, "float16"), lambda x: x[3:80, 8:48])
-        sg.matmul(on_gpu(a.base, lambda x: x[:, :19]), on_gpu(b), out=memory, target="cuda")
+        sg.matmul(on_gpu(a.base, lambda x: x[:, :19]), on_gpu(b), out=memory, target=HOPPER)
         expected = np.full((90, 64), 7, "float16")
         expected[3:80, 8:48] = a @ b
         np.testing.assert_array_equal(memory.whole.numpy(), expected)
@@ -83,6 +83,6 @@ def test_long_sums_keep_the_digits_of_float32_and_nan_stays_in_its_row():
     a, b = normals((300, 8192), "float16"), normals((8192, 264), "float16")
     a[7, 8191] = np.nan
     exact, size = a.astype(float) @ b.astype(float), abs(a).astype(float) @ abs(b).astype(float)
-    found = sg.matmul(a, b, out_dtype="float32", target="cuda")
+    found = sg.matmul(a, b, out_dtype="float32", target=HOPPER)
     np.testing.assert_array_equal(np.isnan(found), np.isnan(exact))
     assert np.nanmax(abs(found - exact) / size) < 32 * np.finfo("float32").eps

@@ -42,22 +42,10 @@ class Tiling(NamedTuple):
         return p.batch * ceil_div(p.m, self.rows * self.cluster) * ceil_div(p.n, self.columns)
 
 
-TILINGS = (
-    Tiling(128, 256, 1, 2),
-    Tiling(128, 256, 1, 1),
-    Tiling(256, 128, 1, 2),
-    Tiling(128, 128, 2, 2),
-    Tiling(128, 128, 2, 1),
-    Tiling(64, 256, 2, 2),
-    Tiling(128, 128, 1, 1),
-    Tiling(64, 128, 2, 2),
-    Tiling(64, 128, 2, 1),
-    Tiling(64, 64, 2, 1),
-)
+# A larger tile reads less for each sum. The order rests on that alone, and has not been timed.
+TILINGS = (Tiling(128, 256, 1, 2), Tiling(128, 128, 2, 1), Tiling(64, 128, 2, 1), Tiling(64, 64, 2, 1))
 
 
 def choose(p: Product, multiprocessors: int) -> Tiling:
-    for tiling in (Tiling(128, 256, 1, 2), Tiling(128, 128, 2, 1), Tiling(64, 128, 2, 1)):
-        if tiling.count(p) * tiling.cluster >= multiprocessors:
-            return tiling
-    return Tiling(64, 64, 2, 1)
+    """The largest that gives every multiprocessor a tile."""
+    return next((each for each in TILINGS if each.count(p) * each.cluster >= multiprocessors), TILINGS[-1])
