@@ -41,7 +41,8 @@ def read(key: str) -> bytes | None:
 
 
 def write(key: str, code: bytes) -> None:
-    with signals.suppress_system_errors():
+    # Signals wait, as `mkdir` and `glob` would swallow a handler's `TimeoutError`.
+    with signals.deferred(), signals.suppress_system_errors():
         directory = folder()
         directory.mkdir(mode=0o700, parents=True, exist_ok=True)
         descriptor, draft = tempfile.mkstemp(SUFFIX, key + "-draft-", directory)

@@ -3,6 +3,7 @@
 import contextlib
 import faulthandler
 import gc
+import importlib
 import itertools
 import os
 import resource
@@ -20,6 +21,7 @@ from support import product_graph, python, traced
 import stratagemm as sg
 from stratagemm.codegen import machine
 from stratagemm.core import cpus
+from stratagemm.runtime import cache
 
 pytestmark = [pytest.mark.skipif(sys.platform != "linux", reason="reads /proc"), pytest.mark.cpu_only]
 
@@ -219,6 +221,7 @@ def timed_out():
     faulthandler.dump_traceback_later(PATIENCE, exit=True)
     rng, raised, caught, dropped = np.random.default_rng(0), [], [], []
     sys.unraisablehook = dropped.append  # as within any finaliser
+    importlib.import_module("numpy.testing")  # `same` would load it later, and an import swallows an OSError
 
     def handler(*_):
         raised.append(TimeoutError())
@@ -241,6 +244,39 @@ def timed_out():
 @pytest.mark.parametrize("cached", [False, True])
 def test_a_timeout_during_compiles_comes_through_and_leaves_the_process_usable(cached, tmp_path):
     assert scenario(timed_out, STRATAGEMM_CACHE_DIR=tmp_path if cached else NO_CACHE) == "usable\n"
+
+
+def timed_out_in_the_cache():
+    """`pathlib` takes a `TimeoutError` for the system's answer, in a few lines that a timer seldom hits."""
+    caught = []
+
+    def handler(*_):
+        raise TimeoutError
+
+    signal.signal(signal.SIGALRM, handler)
+    for place in itertools.count():
+        events = itertools.count()
+
+        def watch(frame, event, _argument):
+            if event == "c_return" and "signal" not in frame.f_code.co_filename and next(events) == place:
+                signal.raise_signal(signal.SIGALRM)
+
+        try:
+            sys.setprofile(watch)
+            cache.write("0" * 64, b"code")
+            sys.setprofile(None)
+        except TimeoutError:
+            sys.setprofile(None)
+            caught.append(place)
+        if next(events) <= place:
+            break
+    assert caught == list(range(place))
+    assert place > 30
+    print(cache.read("0" * 64))
+
+
+def test_a_timeout_all_through_a_write_to_the_cache(tmp_path):
+    assert scenario(timed_out_in_the_cache, STRATAGEMM_CACHE_DIR=tmp_path) == "b'code'\n"
 
 
 def interrupted_everywhere(name):
