@@ -33,7 +33,7 @@ class OnDevice:
 
 @dataclass(frozen=True, eq=False)
 class Implementation:
-    """Its functions take the op's problem: one of those in `schedules.problem`."""
+    """Its functions take the op's problem: one of those in `schedules.common.problem`."""
 
     name: str  # op.provider[.variant]
     priority: int

@@ -28,9 +28,7 @@ from .memory import arena_offsets
 
 def kernels(plan: Plan, target: Target) -> Iterator[DeviceKernel]:
     assert isinstance(target.cpu, GPU)
-    for job in plan.jobs:
-        if not job.empty and isinstance(grid := job.selection.on_device(target.cpu), Grid):
-            yield grid.kernel
+    return (grid.kernel for _, grid in plan.grids(target.cpu))
 
 
 def has_driver() -> bool:

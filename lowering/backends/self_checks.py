@@ -4,13 +4,12 @@ What a kernel does there rests on LLVM, the driver's compiler and the hardware, 
 tried together.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from ...codegen.grid import Grid
 from ...core.dtypes import HALVES, DType
 from ...core.errors import DeviceError
 from ...core.gpus import GPU
@@ -49,7 +48,7 @@ _STAND_INS = {
 def require(
     plan: Plan, device: Device, gpu: GPU, target: Target, link: Callable[[Plan, int], DeviceProgram]
 ) -> None:
-    for job, grid in _grids(plan, gpu):
+    for job, grid in plan.grids(gpu):
         build, *details = _case_for(job, grid.kernel.family)
         if (key := (gpu, target.opt_level, build, *details)) in device.kept:
             continue
@@ -74,12 +73,6 @@ def _planned(sample: Sample, target: Target, force: dict[str, str] | None = None
     return sample, Planner(sample.graph, target, force).plan(Bindings({}, Specialization.GRAPH))
 
 
-def _grids(plan: Plan, gpu: GPU) -> Iterator[tuple[Job, Grid]]:
-    for job in plan.jobs:
-        if not job.empty and isinstance(grid := job.selection.on_device(gpu), Grid):
-            yield job, grid
-
-
 def _case_for(job: Job, family: str) -> tuple[Any, ...]:
     """A function that gives a sample with its plan, and its arguments."""
     if family not in _SIZES:
@@ -92,7 +85,7 @@ def _case_for(job: Job, family: str) -> tuple[Any, ...]:
 def _sample_of(op: Op, family: str, *, gpu: GPU, target: Target) -> tuple[Sample, Plan]:
     """The first of the op's own that runs a kernel of this family."""
     planned = (_planned(Sample(build), target) for build in op.samples)
-    return next(x for x in planned if any(grid.kernel.family == family for _, grid in _grids(x[1], gpu)))
+    return next(x for x in planned if any(grid.kernel.family == family for _, grid in x[1].grids(gpu)))
 
 
 def _product(

@@ -89,9 +89,8 @@ def _alone(job: Job, choose: Callable[[Job, str, Any], Selection]) -> Job | None
     if isinstance(problem, Product):
         extras = tuple(extra._replace(fixed=True) for extra in problem.extras)
         selection = choose(job, job.op, replace(problem, axes=one, extras=extras, weights="no"))
-        if selection.winner.sums_along_k != job.selection.winner.sums_along_k or not small.rounds_alike(
-            problem
-        ):
+        same_order = selection.winner.sums_along_k == job.selection.winner.sums_along_k
+        if not (same_order and small.rounds_alike(problem)):
             return None
     else:
         selection = choose(

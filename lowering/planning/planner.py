@@ -2,11 +2,13 @@
 
 import enum
 import math
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from ...codegen.grid import Grid
 from ...core.errors import ArgumentError, SelectionError, ShapeError, unknown
+from ...core.gpus import GPU
 from ...core.sizes import MAX_ELEMENTS, resolve, show
 from ...core.target import Target
 from ...graph.ir import Graph
@@ -58,13 +60,17 @@ class Plan:
     names: Sequence[str] = ()  # of the arrays
     sizes: Mapping[str, int] = field(default_factory=dict)
     tensors: Mapping[Value, Tensor] = field(default_factory=dict)
-    selections: Mapping[Region, Selection] = field(
-        default_factory=dict
-    )  # the first that was made for each region
+    selections: Mapping[Region, Selection] = field(default_factory=dict)  # each region's first
 
     def nodes(self) -> list[Job]:
         """The jobs, with the members of each chain or group in its place."""
         return [member for job in self.jobs for member in job.members or (job,)]
+
+    def grids(self, gpu: GPU) -> Iterator[tuple[Job, Grid]]:
+        """The jobs that run a generated kernel on that GPU, each with its launch."""
+        for job in self.jobs:
+            if not job.empty and isinstance(grid := job.selection.on_device(gpu), Grid):
+                yield job, grid
 
 
 class Planner:
@@ -87,9 +93,7 @@ class Planner:
         forced_ops = {str(name).partition(".")[0] for name in force.values()}
         self.has_own_rows = any(isinstance(row.runs, InPython) for row in self.rows["batch_matmul"])
         # Unless our own kernels have every product to themselves, none may vanish into another node.
-        forces_a_product = (
-            any(op.is_product and op.name in forced_ops for op in REGISTRY.values()) if force else False
-        )
+        forces_a_product = any(op.is_product and op.name in forced_ops for op in REGISTRY.values())
         self.shares_products = bool(target.libs or self.has_own_rows or forces_a_product or target.cpu.is_gpu)
 
         def decomposes(op: Op) -> bool:
@@ -207,7 +211,7 @@ class Planning:
         if len(jobs) > 1 and not planner.forced and not on_gpu:
             jobs = list(chained(jobs, lambda job, op, problem: self._choose(job.name, op, problem, None)))
         names = (*planner.inputs, *planner.outputs)
-        return Plan(arrays, jobs, names, self._bindings.sizes, tensors, self._by_region)
+        return Plan(arrays, jobs, names, self.sizes, tensors, self._by_region)
 
     def _choose(self, name: str, op: str, problem: Any, region: Region | None) -> Selection:
         forced = self._planner.forced
@@ -229,7 +233,7 @@ class Planning:
     def dense(self, value: Value) -> tuple[Dimension, ...]:
         key = value.shape, value.dtype
         if key not in self._layouts:
-            shape, known = resolve(value.shape, self._bindings.sizes), self._bindings.specialization
+            shape, known = resolve(value.shape, self.sizes), self._bindings.specialization
             if math.prod(size or 1 for size in shape) > MAX_ELEMENTS:
                 raise ShapeError(
                     f"{self._planner.names[value]!r}: {show(shape)} is above the limit of 2**58 elements"

@@ -55,6 +55,11 @@ class Context:
         """What the epilogue reads beside the node's own result."""
         return self.tensors(self.region.after.inputs[1:]) if self.region.after else []
 
+    @property
+    def broadcast_epilogue_inputs(self) -> list[Tensor]:
+        """The same, in the shape of the result."""
+        return [x.broadcast_to(self.result.dimensions) for x in self.epilogue_inputs]
+
 
 # It adds jobs that write `context.result`, or else gives a tensor that holds the value already.
 type Rule = Callable[[Context], Tensor | None]

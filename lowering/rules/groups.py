@@ -37,7 +37,7 @@ def _on_cpu(context: Context) -> None:
         packed = kind._replace(b=form.dtype, packed=form)
         selection = jobs.choose(context.name, node.op.name, Group((packed,), 1, 0), region)
 
-    extras = [x.broadcast_to(c.dimensions) for x in context.epilogue_inputs]
+    extras = context.broadcast_epilogue_inputs
     fused = epilogue.ops if epilogue else []
     jobs.place(
         context.name, node, selection, (a, b, c, *extras, *offsets), c, fused, 0 in c.shape and not offsets
@@ -48,7 +48,7 @@ def _segments_on_gpu(context: Context) -> None:
     region, node = context.region, context.node
     (a, b, offsets), c = context.operands, context.result
     epilogue = region.after and region.after.formula
-    extras = [x.broadcast_to(c.dimensions) for x in context.epilogue_inputs]
+    extras = context.broadcast_epilogue_inputs
     tensors = a, b, c, *extras, offsets
     product = product_of([a, b.with_dimensions(b.dimensions[1:]), c, *extras], epilogue)
     problem = Segmented(product, b.shape[0], segments_of(tensors))

@@ -27,7 +27,7 @@ def lower_product(context: Context) -> None:
     a = a.transposed() if attributes.get("transpose_a") else a
     b = b.transposed() if attributes.get("transpose_b") else b
     batch = c.dimensions[:-2]
-    extras = [x.broadcast_to(c.dimensions) for x in context.epilogue_inputs]
+    extras = context.broadcast_epilogue_inputs
     ProductJobs(context, a.broadcast_to(batch, 2), b.broadcast_to(batch, 2)).add(extras, c)
 
 

@@ -120,10 +120,7 @@ class RoutineJobs:
         start = self.inputs[1] if op is TRSM else self.old
         if not routines.can_address(self.routine, len(inputs), result.matrix(), None):
             self.result = in_arena(dtype, result.dimensions)
-        if self.beta == 0 and op in (
-            *PRODUCTS,
-            AXPBY,
-        ):  # some libraries multiply by it, which keeps a NaN
+        if self.beta == 0 and op in (*PRODUCTS, AXPBY):  # some libraries multiply by it, which keeps a NaN
             zero = constant_tensor(np.zeros((), dtype))
             self.jobs.pointwise(
                 f"{self.name}.start", Formula((dtype,)), [zero], self.result, self.node, self.triangle

@@ -12,7 +12,7 @@ from ...core.packing import PackedWeights, Parts, Scaling
 from ...core.sizes import Shape, as_shape, resolve
 from ...core.symbols import FUNCTIONS, Factor, Size, Symbol
 from ...graph.ir import Graph, check_node_count
-from ...graph.op import SIZE, Sizes, expect, named
+from ...graph.op import SIZE, Op, Sizes, expect, named
 from ...graph.ops.sources import CONSTANT, INPUT
 from ...graph.value import Value, named_sizes
 from ...runtime import workspace
@@ -111,7 +111,7 @@ def decode(header: dict[str, Any], array: Callable[[dict[str, Any]], Array]) -> 
             graph.input(name, shape, dtype)
             continue
         if op is not CONSTANT:
-            node = _checked_node(graph, entry, shape, dtype)
+            node = _checked_node(graph, op, entry, shape, dtype)
         elif "array" in entry:
             data = array(entry["array"])
             node = graph.deferred(data.copy, data.shape, data.dtype)  # a view would keep the whole file
@@ -130,9 +130,8 @@ def decode(header: dict[str, Any], array: Callable[[dict[str, Any]], Array]) -> 
     return graph
 
 
-def _checked_node(graph: Graph, entry: dict[str, Any], shape: Shape, dtype: DType) -> Value:
+def _checked_node(graph: Graph, op: Op, entry: dict[str, Any], shape: Shape, dtype: DType) -> Value:
     """What cannot be settled until the named sizes are known becomes one of the graph's conditions."""
-    op = named(entry["op"])
     what = f"{str(entry['name'])!r} ({op}) breaks its op's rules"
     attributes = {key: _attribute(op.attributes.get(key), x) for key, x in entry["attributes"].items()}
     expect(op.accepts(attributes), what, "its attributes are not valid")

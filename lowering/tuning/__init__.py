@@ -33,18 +33,18 @@ def tune(planner: Planner, wanted: bool | Sizes | Sequence[Sizes], budget: float
         except ShapeError:
             if wanted is not True:
                 raise
-    machine, dynamic, unchecked = _machine(planner.target), 0, 0
+    machine, unfinished, unchecked = _machine(planner.target), 0, 0
     # A user's function may change from run to run under the same name.
     lasting = not planner.has_own_rows
 
     def remembered(description: str, find: Callable[[], tuple[Any, bool]]) -> Any:
         """Each complete result is on disk at once, so an interruption loses only the one in hand."""
-        nonlocal dynamic
+        nonlocal unfinished
         key = cache.key(f"tuning|{machine}|{description}")
         if lasting and (text := cache.read(key)) is not None:
             return json.loads(text)
         found, is_complete = find()
-        dynamic += not is_complete
+        unfinished += not is_complete
         if is_complete and lasting:
             cache.write(key, json.dumps(found).encode())
         return found
@@ -65,7 +65,7 @@ def tune(planner: Planner, wanted: bool | Sizes | Sequence[Sizes], budget: float
             )
             planner.tunings.append(graph_tuning.preferring(tuned, choice))
     notes = {
-        "did not fit in the budget. Tuning again goes on from here": dynamic,
+        "did not fit in the budget. Tuning again goes on from here": unfinished,
         "kept their priorities, as no result could be checked against the reference": unchecked,
     }
     planner.notes += [f"{count} problems {text}." for text, count in notes.items() if count]

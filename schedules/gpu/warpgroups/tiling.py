@@ -20,9 +20,8 @@ _SHARED_BYTES = 227 * 1024
 class Tiling(NamedTuple):
     rows: int
     columns: int
-    teams: (
-        int  # with 1 the consumers share each tile. With 2 they take turns: one stores while one multiplies
-    )
+    # With 1 the consumers share each tile. With 2 they take turns: one stores while one multiplies.
+    teams: int
     cluster: int  # blocks whose tiles lie above each other, and that each load a part of B for all
 
     @property
